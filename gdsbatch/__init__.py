@@ -1,0 +1,19 @@
+"""Many small reads as few large ones, between files and GPU memory."""
+
+from typing import TYPE_CHECKING
+
+from gdsbatch.errors import Error, InputError, StorageError
+from gdsbatch.lazy import lazy_exports
+from gdsbatch.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from gdsbatch.array import open
+    from gdsbatch.device import to_numpy
+    from gdsbatch.ranges import read_ranges
+    from gdsbatch.volume import create
+
+__all__ = ["Error", "InputError", "StorageError", "create", "open", "read_ranges", "to_numpy"]
+
+__getattr__, __dir__ = lazy_exports(
+    __name__, __all__, open="array", to_numpy="device", read_ranges="ranges", create="volume"
+)

@@ -1,0 +1,3 @@
+from gdsbatch.cli import main
+
+main()

@@ -1,0 +1,98 @@
+"""The `gdsbatch` command. Heavy imports wait until a subcommand runs."""
+
+import json
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from gdsbatch import console
+from gdsbatch.errors import InputError
+from gdsbatch.sizes import format_size, parse_size
+from gdsbatch.version import __version__
+
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+@click.group(context_settings=console.HELP)
+@click.version_option(__version__)
+def command() -> None:
+    """Check and measure the path between storage and the GPU."""
+
+
+@command.command()
+@click.argument("path", type=Path, default=".")
+@click.option("--device", default="cuda", metavar="cuda[:N]", help="The GPU to try.")
+@click.option("--timeout", default=20.0, metavar="SECONDS", help="Give up after this long.")
+@_as_json
+def doctor(path: Path, device: str, timeout: float, as_json: bool) -> None:
+    """Say whether GPUDirect Storage works for PATH, and if not, why."""
+    from gdsbatch.doctor import examine, report
+
+    findings = examine(path, device, timeout)
+    print(json.dumps(findings) if as_json else report(findings))
+
+
+@command.command()
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.option("--size", default="512MiB", show_default=True, help="The bytes to read each time.")
+@click.option("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="Where to read to.")
+@click.option(
+    "--engine",
+    "engines",
+    multiple=True,
+    type=click.Choice(["cufile", "kvikio", "posix"]),
+    help="Measure only this engine (repeatable).",
+)
+@click.option("--plot", "picture", type=Path, metavar="FILE.png", help="Also draw the results.")
+@_as_json
+def bench(
+    path: Path,
+    size: str,
+    device: str,
+    engines: tuple[str, ...],
+    picture: Path | None,
+    as_json: bool,
+) -> None:
+    """Measure reads against request size, with and without coalescing.
+
+    PATH is a file, which is only read, or a folder, in which a temporary file is made.
+    """
+    from gdsbatch import bench
+    from gdsbatch.device import choose_device
+    from gdsbatch.engines import ENGINES
+    from gdsbatch.support import gds_mode
+
+    if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--plot must name a .png, .svg or .pdf file, not {picture}")
+    if picture and not find_spec("matplotlib"):
+        raise InputError('--plot needs Matplotlib. In a clone, run: pip install ".[plot]"')
+    chosen, nbytes = choose_device(device, console.warn), parse_size(size, "--size")
+    measurements: list[bench.Measurement] = []
+    with bench.sample_file(path, nbytes) as file:
+        for engine in engines or (ENGINES if chosen.is_gpu else ["posix"]):
+            try:
+                measurements += bench.measure(file, chosen, engine, nbytes)
+            except InputError as error:
+                if engines or engine == "posix":
+                    raise
+                console.warn(f"not measured: {error}")
+    modes = {each.engine: gds_mode(each.engine, chosen, path) for each in measurements}
+    title = f"Reads to {chosen}; GDS: " + ", ".join(f"{e} {mode}" for e, mode in modes.items())
+    if as_json:
+        rows = [asdict(each) for each in measurements]
+        print(json.dumps({"device": str(chosen), "gds": modes, "measurements": rows}))
+    else:
+        print(f"{title}\nengine  request  latency (ms)  not coalesced (GB/s)  coalesced (GB/s)")
+        for each in measurements:
+            print(
+                f"{each.engine:<6}{format_size(each.request_bytes):>9}{each.latency * 1e3:>14.3f}"
+                f"{each.uncoalesced / 1e9:>22.3f}{each.coalesced / 1e9:>18.3f}"
+            )
+    if picture:
+        bench.plot(measurements, title, picture)
+
+
+def main() -> None:
+    console.run(command, "gdsbatch")

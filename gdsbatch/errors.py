@@ -1,0 +1,32 @@
+"""The exceptions of both packages."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Error(Exception):
+    """The base of every error that gdsbatch and recon raise on purpose."""
+
+
+class InputError(Error, ValueError):
+    """The input or an option is wrong. Nothing was changed."""
+
+
+class StorageError(Error, OSError):
+    """A read or a write failed."""
+
+
+def cause(error: BaseException) -> str:
+    """The reason in an exception, without Python's `[Errno 5]` and file name around it."""
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+@contextmanager
+def reported_as(kind: type[Error], action: str) -> Iterator[None]:
+    """Turn an operating-system error into `kind`, worded as "cannot <action>: <cause>"."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        raise kind(f"cannot {action}: {cause(error)}") from error

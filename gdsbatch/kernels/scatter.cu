@@ -1,0 +1,40 @@
+// Copies boxes of elements from a staging buffer to their arrays, reversing bytes if asked.
+//
+// A row of `table` is one box: source address, destination address, three counts (outermost
+// first), and a row of `strides`, which holds three source and three destination strides in bytes.
+// The source may have any alignment; the destination is aligned to its element.
+// blockIdx.x is the box. The threads of all blockIdx.y step through its elements together.
+
+template <int SIZE> struct alignas(SIZE) Element { unsigned char bytes[SIZE]; };
+
+template <int SIZE>
+__device__ void copy_box(const long long* box, const long long* stride, int swap) {
+    const unsigned middle = box[3], inner = box[4], count = box[2] * middle * inner;
+    for (unsigned n = blockIdx.y * blockDim.x + threadIdx.x; n < count; n += gridDim.y * blockDim.x) {
+        const unsigned line = n / inner, k = n - line * inner, i = line / middle, j = line - i * middle;
+        const long long from = box[0] + i * stride[0] + j * stride[1] + k * stride[2];
+        const long long to = box[1] + i * stride[3] + j * stride[4] + k * stride[5];
+        Element<SIZE> element;
+        if (swap == 0 && from % SIZE == 0) {
+            element = *(const Element<SIZE>*)from;
+        } else {
+#pragma unroll
+            for (int b = 0; b < SIZE; ++b) element.bytes[b] = ((const unsigned char*)from)[b ^ swap];
+        }
+        *(Element<SIZE>*)to = element;
+    }
+}
+
+// `swap` is 0, or one less than the size of the words whose bytes are reversed.
+extern "C" __global__ void scatter(
+    const long long* table, const long long* strides, long long size, long long swap) {
+    const long long* box = table + 6LL * blockIdx.x;
+    const long long* stride = strides + 6 * box[5];
+    switch (size) {
+        case 1: copy_box<1>(box, stride, swap); break;
+        case 2: copy_box<2>(box, stride, swap); break;
+        case 4: copy_box<4>(box, stride, swap); break;
+        case 8: copy_box<8>(box, stride, swap); break;
+        case 16: copy_box<16>(box, stride, swap); break;
+    }
+}

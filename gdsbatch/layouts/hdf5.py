@@ -1,0 +1,180 @@
+"""HDF5: h5py says where the bytes are, and the engines fetch them."""
+
+import errno
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from gdsbatch.errors import Error, InputError, StorageError
+from gdsbatch.layouts.base import Extents, Fallback, File, Layout, check_dtype
+from gdsbatch.layouts.selection import Selection
+
+_CODECS = {h5py.h5z.FILTER_DEFLATE: "gzip", h5py.h5z.FILTER_SHUFFLE: "shuffle"}
+_LISTED_DATASETS = 12
+_VIRTUAL_DEPTH = 8
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Open a file for reading, with an `InputError` that says why when that fails."""
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except Error:
+        raise
+    except (OSError, RuntimeError, KeyError) as error:
+        number = getattr(error, "errno", None)
+        if number == errno.EAGAIN:
+            reason = "it is locked by a program that is still writing it"
+        elif number:
+            reason = os.strerror(number)
+        elif not h5py.is_hdf5(path):
+            reason = "it is not an HDF5 file"
+        else:
+            reason = f"it is damaged or incomplete ({error})"
+        raise InputError(f"cannot read {path}: {reason}") from error
+
+
+def find_dataset(file: h5py.File, name: str | None) -> h5py.Dataset:
+    """The named dataset; with no name, `/exchange/data` or else the file's only dataset."""
+    wanted = name or "/exchange/data"
+    if isinstance(found := file.get(wanted), h5py.Dataset):
+        return found
+    link = file.get(wanted, getlink=True) if found is None else None
+    if isinstance(link, h5py.ExternalLink):
+        raise InputError(
+            f"{file.filename}: {wanted} links to {link.path} in {link.filename}, "
+            "which is missing or unreadable"
+        )
+    datasets: list[h5py.Dataset] = []
+    file.visititems(lambda _, node: datasets.append(node) if hasattr(node, "shape") else None)
+    if name is None and len(datasets) == 1:
+        return datasets[0]
+    datasets.sort(key=lambda dataset: -(dataset.size or 0))
+    listed = ", ".join(f"{each.name} {each.shape}" for each in datasets[:_LISTED_DATASETS])
+    raise InputError(
+        f"{file.filename} has no dataset {wanted}. Choose one with --dataset: {listed or 'none'}"
+    )
+
+
+def hdf5_layout(path: Path, name: str | None) -> Layout:
+    with open_hdf5(path) as file:
+        dataset = find_dataset(file, name)
+        label = f"{path}::{name or dataset.name}"
+        if dataset.shape is None:
+            raise InputError(f"{label} is empty")
+        check_dtype(dataset.dtype, label)
+        # Behind an external link, the offsets belong to the linked file.
+        home = File.at(dataset.file.filename)
+        settings = dataset.id.get_create_plist()
+        filters = [settings.get_filter(index) for index in range(settings.get_nfilters())]
+        reason = _why_not_direct(dataset, filters, label)
+        extents = _extents(dataset)
+        if len(extents.chunk) and not reason and (extents.offset + extents.size).max() > home.size:
+            raise InputError(f"{label} is cut short: its data run past the end of {home.path}")
+        reader = functools.partial(_read_with_h5py, home.path, dataset.name)
+        return Layout(
+            name=label,
+            shape=dataset.shape,
+            stored=dataset.dtype,
+            chunks=dataset.chunks or tuple(max(n, 1) for n in dataset.shape),
+            files=(home, *_virtual_sources(dataset, label, _VIRTUAL_DEPTH)),
+            extents=extents,
+            filters=() if reason else tuple(_CODECS[code] for code, *_ in filters),
+            fill=dataset.fillvalue,
+            fallback=Fallback(reader, reason) if reason else None,
+        )
+
+
+def _why_not_direct(dataset: h5py.Dataset, filters: list[Any], label: str) -> str | None:
+    foreign = [(code, name) for code, _, _, name in filters if code not in _CODECS]
+    for code, name in foreign:
+        if not h5py.h5z.filter_avail(code):
+            with suppress(ImportError):
+                import_module("hdf5plugin")
+        if not h5py.h5z.filter_avail(code):
+            raise InputError(
+                f"{label} needs HDF5 filter {code} ({name.decode(errors='replace') or 'unnamed'}), "
+                "which is not installed; point HDF5_PLUGIN_PATH at it"
+            )
+    if foreign:
+        return f"HDF5 filter {foreign[0][0]}"
+    if dataset.is_virtual:
+        return "a virtual dataset"
+    if dataset.external or dataset.id.get_create_plist().get_layout() == h5py.h5d.COMPACT:
+        return "compact or external storage"
+    if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
+        return "a number format that needs converting"
+    if (
+        dataset.chunks
+        and dataset.file.userblock_size
+        and h5py.version.hdf5_version_tuple < (1, 14, 4)
+    ):
+        return "chunks after a user block, whose addresses this HDF5 version misreports"
+    return None
+
+
+def _extents(dataset: h5py.Dataset) -> Extents:
+    rows: list[tuple[int, ...]] = []
+    if dataset.chunks:
+        dataset.id.chunk_iter(
+            lambda c: rows.append((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset))
+        )
+    # get_offset() is not None for an unwritten dataset after a user block, so ask for the size.
+    elif dataset.id.get_storage_size() or dataset.is_virtual:
+        rows.append((dataset.id.get_offset() or 0, dataset.nbytes, 0, *[0] * dataset.ndim))
+    table = np.array(rows, np.int64).reshape(len(rows), 3 + dataset.ndim)
+    chunk = np.zeros(len(table), np.int64)
+    if dataset.chunks:
+        for corner, extent, width in zip(table.T[3:], dataset.shape, dataset.chunks, strict=True):
+            chunk = chunk * -(-extent // width) + corner // width
+    order = np.argsort(chunk)
+    offset, size, skipped = table[order, :3].T
+    return Extents(chunk[order], np.zeros_like(chunk), offset, size, skipped)
+
+
+def _virtual_sources(dataset: h5py.Dataset, label: str, depth: int) -> list[File]:
+    """The files behind a virtual dataset. HDF5 would read a missing one as fill, silently."""
+    if not dataset.is_virtual:
+        return []
+    if not depth:
+        raise InputError(f"{label} nests virtual datasets more than {_VIRTUAL_DEPTH} deep")
+    home, files = Path(dataset.file.filename), []
+    for source, name in {(s.file_name, s.dset_name) for s in dataset.virtual_sources()}:
+        places = (
+            [home] if source == "." else [home.parent / source, home.parent / Path(source).name]
+        )
+        path = next((place for place in places if place.exists()), None)
+        if path is None:
+            raise InputError(f"{label} takes its data from {source}, which is missing")
+        with open_hdf5(path) as file:
+            files += [File.at(path), *_virtual_sources(find_dataset(file, name), label, depth - 1)]
+    return files
+
+
+def _read_with_h5py(path: Path, name: str, selection: Selection) -> np.ndarray:
+    # h5py takes only rising indices, so read those and reorder.
+    key: list[Any] = []
+    reorder: list[Any] = []
+    for axis in selection.axes:
+        if len(axis.starts) == 1:
+            start = int(axis.starts[0])
+            key.append(slice(start, start + axis.length * axis.step, axis.step))
+            reorder.append(slice(None, None, -1 if axis.reverse else 1))
+        else:
+            rising, order = np.unique(axis.indices(), return_inverse=True)
+            key.append(rising)
+            reorder.append(order)
+    with open_hdf5(path) as file:
+        try:
+            values = np.asarray(file[name][tuple(key)])
+        except OSError as error:
+            raise StorageError(f"cannot read {path}::{name}: {error}") from error
+    return values[tuple(reorder)].reshape(selection.shape)

@@ -1,0 +1,203 @@
+"""Writing slices to their places in an output, through staging, in large aligned transfers."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gdsbatch.device import Array, Device
+from gdsbatch.engines import choose_engine
+from gdsbatch.engines.base import Buffer
+from gdsbatch.errors import StorageError, reported_as
+from gdsbatch.outputs.base import SliceMap, sync
+from gdsbatch.queue import Client, Transfer
+from gdsbatch.sizes import BLOCK, MIB, round_down, round_up
+from gdsbatch.staging import Staging
+
+# Enough to keep storage busy, and little enough that a job can stop quickly.
+MOST_STAGING = 256 * MIB
+LEAST_STAGING = 4 * BLOCK
+_BUFFER = 16 * MIB
+
+
+class _Piece(NamedTuple):
+    """Bytes to write at `offset`: a header, data and zeros, any of which may be absent."""
+
+    path: Path
+    offset: int
+    header: Array | None
+    data: Array
+    zeros: int
+
+
+@dataclass
+class _Load:
+    """A staging buffer being filled, and the stretches of files that it holds."""
+
+    buffer: Buffer
+    transfers: list[Transfer] = field(default_factory=list)
+    used: int = 0
+
+    def add(self, path: Path, offset: int, size: int) -> int | None:
+        """Claim room for `size` bytes and return where it starts, or None if they do not fit."""
+        last = self.transfers[-1] if self.transfers else None
+        follows = last is not None and (last.path, last.offset + last.size) == (path, offset)
+        # Memory and file must be aligned alike, so that the whole blocks can go directly.
+        start = self.used if follows else round_up(self.used) + offset % BLOCK
+        if start + size > self.buffer.size:
+            return None
+        if last and follows:
+            self.transfers[-1] = last._replace(size=last.size + size, needed=last.size + size)
+        else:
+            self.transfers.append(Transfer(path, offset, size, size, start))
+        self.used = start + size
+        return start
+
+
+class Writer:
+    """Attached to a laid-out output. Holds at most `staging` bytes of the device's memory."""
+
+    def __init__(self, places: SliceMap, device: Device, engine: str, staging: int) -> None:
+        self.bytes_written = 0
+        self.slices_written = np.zeros(places.shape[0], bool)
+        self.has_headers = bool(places.header)
+        self._places, self._device = places, device
+        self._slice_bytes = math.prod(places.shape[1:]) * places.dtype.itemsize
+        self._client = Client(choose_engine(engine, device, places.paths[0]), write=True)
+        self._client.check(places.paths[0])
+        self.engine = self._client.engine
+        # Bytes that share a block with a neighbour are written exactly, through the page cache.
+        self._edges = Client("posix", write=True, aligned=False)
+
+        staging = min(staging, MOST_STAGING)
+        whole = places.shape[0] * (round_up(self._slice_bytes) + 2 * BLOCK)
+        size = min(_BUFFER + 2 * BLOCK, max(round_down(staging // 4), LEAST_STAGING), whole + BLOCK)
+        count = max(staging // size, 1)
+        self._staging = Staging(self.engine, device, size, count)
+        self._threads = ThreadPoolExecutor(count, "gdsbatch-write", device.start_thread)
+        self._pending: deque[tuple[range, Future[None]]] = deque()
+        self._unsynced: set[Path] = set()
+        self._error: BaseException | None = None
+        with device.current():
+            self._header = (
+                device.put(np.frombuffer(places.header, np.uint8)) if places.header else None
+            )
+
+    def write(self, first: int, slices: Array) -> None:
+        """Snapshot contiguous slices of the output's type, in the order of the current stream."""
+        span = range(first, first + len(slices))
+        # Two writes to one place could land in either order.
+        self._reap(lambda other: other.start < span.stop and span.start < other.stop)
+        load = None
+        try:
+            for piece in self._pieces(first, slices.reshape(-1).view(np.uint8)):
+                header = 0 if piece.header is None else len(piece.header)
+                size = header + len(piece.data) + piece.zeros
+                while not load or (start := load.add(piece.path, piece.offset, size)) is None:
+                    if load:
+                        full, load = load, None
+                        self._send(span, full)
+                    load = _Load(self._staging.acquire())
+                memory = load.buffer.array[start : start + size]
+                if header:
+                    memory[:header] = piece.header
+                memory[header : size - piece.zeros] = piece.data
+                if piece.zeros:
+                    memory[size - piece.zeros :].fill(0)
+            if load:
+                full, load = load, None
+                self._send(span, full)
+        finally:
+            if load:
+                self._staging.release(load.buffer)
+        self.slices_written[first : span.stop] = True
+
+    def flush(self) -> None:
+        """Wait until everything written so far is durable. A failure is final."""
+        self._reap(lambda _: True)
+        try:
+            list(self._threads.map(_sync, sorted(self._unsynced)))
+        except StorageError as error:
+            # The kernel reports a lost write once; a second fsync would succeed.
+            self._error = error
+            raise
+        self._unsynced.clear()
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._staging.close()
+        self._client.close()
+        self._edges.close()
+
+    def _pieces(self, first: int, data: Array) -> Iterator[_Piece]:
+        places = self._places
+        most = self._staging.size - 2 * BLOCK
+        slot_bytes = places.slices_per_slot * self._slice_bytes
+        done = 0
+        while done < len(data):
+            slot, into = divmod(first * self._slice_bytes + done, slot_bytes)
+            offset = int(places.offsets[slot]) + len(places.header) + into
+            size = min(most - offset % BLOCK, slot_bytes - into, len(data) - done)
+            header = self._header if into == 0 else None
+            yield _Piece(
+                places.paths[places.files[slot]],
+                offset - (0 if header is None else len(header)),
+                header,
+                data[done : done + size],
+                -slot_bytes % BLOCK if places.padded and into + size == slot_bytes else 0,
+            )
+            done += size
+
+    def _send(self, span: range, load: _Load) -> None:
+        self._unsynced.update(transfer.path for transfer in load.transfers)
+        self.bytes_written += sum(transfer.size for transfer in load.transfers)
+        self._pending.append((span, self._threads.submit(self._store, load, self._device.mark())))
+        self._reap(lambda _: False)
+
+    def _store(self, load: _Load, copied: Callable[[], None]) -> None:
+        try:
+            copied()
+            blocks, edges = _separate_edges(load.transfers, self.engine.largest)
+            for client, transfers in ((self._client, blocks), (self._edges, edges)):
+                if transfers and not self._error:
+                    client.run(load.buffer, transfers)
+        except BaseException as error:
+            self._error = self._error or error
+        finally:
+            self._staging.release(load.buffer)
+
+    def _reap(self, must_end: Callable[[range], bool]) -> None:
+        for span, future in self._pending:
+            if must_end(span):
+                future.result()
+        self._pending = deque(each for each in self._pending if not each[1].done())
+        if self._error:
+            raise self._error
+
+
+def _sync(path: Path) -> None:
+    with reported_as(StorageError, f"flush {path}"):
+        sync(path)
+
+
+def _separate_edges(
+    transfers: list[Transfer], largest: int
+) -> tuple[list[Transfer], list[Transfer]]:
+    """Cut transfers into whole blocks, in even parts that an engine takes, and the rest."""
+    blocks, edges = [], []
+    for path, offset, size, _, start in transfers:
+        end = offset + size
+        low = min(round_up(offset), end)
+        high = max(round_down(end), low)
+        parts = max(math.ceil((high - low) / largest), 1)
+        step = max(round_up(math.ceil((high - low) / parts)), BLOCK)
+        cuts = [(a, min(a + step, high)) for a in range(low, high, step)]
+        blocks += [Transfer(path, a, b - a, b - a, start + a - offset) for a, b in cuts]
+        cuts = [(a, b) for a, b in ((offset, low), (high, end)) if a < b]
+        edges += [Transfer(path, a, b - a, b - a, start + a - offset) for a, b in cuts]
+    return blocks, edges
