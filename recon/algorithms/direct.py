@@ -1,0 +1,43 @@
+"""Parallel-beam back-projection, voxel by voxel, in O(N^2 views) a slice."""
+
+import numpy as np
+
+from gdsbatch.device import Array, cpu_count
+from gdsbatch.kernels import blocks_for, in_threads, launch
+from recon.algorithms.base import Algorithm, Sizes
+
+
+class Direct(Algorithm):
+    name = "direct"
+    # The slices that the kernels interleave.
+    largest_block = 8
+
+    def memory(self, sizes: Sizes) -> int:
+        filtered = 4 * sizes.views * len(self.filter.columns) * self.largest_block
+        # Each CPU thread sums 8 rows of voxels, in 16 floats each.
+        sums = 0 if self.device.is_gpu else cpu_count() * 576 * self.geometry.slice_shape[1]
+        return self.filter.memory(sizes.views, sizes.block) + filtered + sums + 24 * sizes.views
+
+    def allocate(self, sizes: Sizes) -> None:
+        super().allocate(sizes)
+        shape = sizes.views, len(self.filter.columns), self.largest_block // 2, 2
+        self._filtered = self.device.xp.zeros(shape, np.float32)
+        (ys, xs), (by_x, by_y, _, start) = self.geometry.region, self.geometry.matrices[:, 0].T
+        corner = start + by_x * xs.start + by_y * ys.start - self.filter.columns[0]
+        self._lines = self.device.put(np.stack([by_x, by_y, corner], axis=1))
+
+    def add(self, block: Array, views: slice, rows: range) -> None:
+        filtered = self.filter.filtered(block, views)
+        self._filtered[:, :, : len(filtered)] = filtered.transpose(1, 2, 0, 3)
+
+    def project(self, slices: range, views: slice, out: Array) -> None:
+        count, width = self._filtered.shape[:2]
+        arrays = self._filtered.reshape(count, width, -1), out, self._lines
+        if self.device.is_gpu:
+            grid = blocks_for(out.shape[2], 16), blocks_for(out.shape[1], 16)
+            kernel = "direct.cu:back_project"
+            launch("recon.kernels", kernel, grid, (256,), *arrays, count, width, *out.shape)
+        else:
+            from recon.kernels.direct import back_project
+
+            in_threads(back_project, out.shape[1], *arrays)

@@ -1,0 +1,64 @@
+"""Complex transforms in place, with a work area of known size."""
+
+import math
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from gdsbatch.device import Array, Device, cpu_count
+from gdsbatch.sizes import MIB, round_up
+
+# cuFFT's work area can be as large as what one call transforms.
+_PER_CALL = 96 * MIB
+
+
+def fast_length(least: int, multiple: int = 2) -> int:
+    """The shortest such multiple with no prime factor above 5."""
+    length = round_up(least, multiple)
+    while pow(30, 64, length):
+        length += multiple
+    return length
+
+
+def _split(count: int, shape: tuple[int, ...]) -> tuple[int, int]:
+    calls = min(math.ceil(count * math.prod(shape) * 8 / _PER_CALL), count)
+    return calls, math.ceil(count / calls)
+
+
+class Workspace:
+    """Room for `count` complex64 lines or planes, and unnormalised transforms of the first few."""
+
+    @staticmethod
+    def memory(device: Device, count: int, shape: tuple[int, ...]) -> int:
+        calls, batch = _split(count, shape)
+        return (calls + device.is_gpu) * batch * math.prod(shape) * 8
+
+    def __init__(self, device: Device, count: int, shape: tuple[int, ...]) -> None:
+        calls, self._batch = _split(count, shape)
+        self.array: Array = device.xp.empty((calls * self._batch, *shape), np.complex64)
+        self._plan: Any = None
+        if device.is_gpu:
+            # CuPy's own transforms copy any view, so its plans are used directly.
+            self._cufft = cufft = import_module("cupy.cuda.cufft")
+            if len(shape) == 1:
+                self._plan = cufft.Plan1d(shape[0], cufft.CUFFT_C2C, self._batch)
+            else:
+                packed = shape, 1, math.prod(shape)
+                self._plan = cufft.PlanNd(
+                    shape, *packed, *packed, cufft.CUFFT_C2C, self._batch, "C", len(shape), None
+                )
+
+    def transform(self, count: int, inverse: bool = False) -> None:
+        if self._plan is None:
+            fft, part = import_module("scipy.fft"), self.array[:count]
+            function, norm = (fft.ifftn, "forward") if inverse else (fft.fftn, "backward")
+            axes = range(1, part.ndim)
+            result = function(part, axes=axes, norm=norm, overwrite_x=True, workers=cpu_count())
+            if not np.may_share_memory(result, part):
+                part[...] = result
+            return
+        direction = self._cufft.CUFFT_INVERSE if inverse else self._cufft.CUFFT_FORWARD
+        for first in range(0, count, self._batch):
+            part = self.array[first : first + self._batch]
+            self._plan.fft(part, part, direction)

@@ -1,0 +1,118 @@
+"""Parallel-beam reconstruction by Fourier gridding, in O(N^2 log N) a slice.
+
+It evaluates the same sum as direct back-projection. Each filtered row is a Fourier series, so the
+image is a sum of plane waves, which a non-uniform FFT adds up.
+"""
+
+import math
+
+import numpy as np
+
+from gdsbatch.device import Array, Device, cpu_count
+from gdsbatch.kernels import in_threads, launch
+from recon.algorithms.base import Algorithm, Method, Sizes
+from recon.algorithms.fft import Workspace, fast_length
+from recon.geometry import Geometry
+
+# The kernel's radius in grid points, as in kernels/fourier.cu, and its shape for this oversampling.
+_RADIUS, _OVERSAMPLING = 3, 1.5
+_BETA = np.float32(0.97 * np.pi * 2 * _RADIUS * (1 - 0.5 / _OVERSAMPLING))
+_CORE = 64
+_LINE = np.dtype(
+    [
+        ("step_x", "f8"),
+        ("step_y", "f8"),
+        ("inverse_x", "f4"),
+        ("inverse_y", "f4"),
+        ("phase", "f4"),
+        ("number", "i4"),
+    ]
+)
+
+
+class Fourier(Algorithm):
+    name = "fourier"
+    largest_block = 16
+
+    def __init__(self, geometry: Geometry, device: Device, method: Method) -> None:
+        super().__init__(geometry, device, method)
+        self._size = fast_length(math.ceil(_OVERSAMPLING * geometry.size), 32)
+
+    def memory(self, sizes: Sizes) -> int:
+        grids = Workspace.memory(self.device, (sizes.block + 1) // 2, (self._size, self._size))
+        tables = 4 * math.prod(self.geometry.slice_shape) + 128 * sizes.views
+        # Each CPU thread spreads into a strip of 16 rows of 16 floats.
+        strips = (
+            0
+            if self.device.is_gpu
+            else min(cpu_count(), self._size // 16) * 1024 * (self._size + 12)
+        )
+        return self.filter.memory(sizes.views, sizes.block) + grids + tables + strips
+
+    def allocate(self, sizes: Sizes) -> None:
+        super().allocate(sizes)
+        geometry, put = self.geometry, self.device.put
+        frequency = np.fft.fftfreq(self.filter.length)
+        # sinc^2 is the response of the linear interpolation that back-projection would do.
+        shift = np.exp(2j * np.pi * frequency * (geometry.center - self.filter.columns[0]))
+        response = self.filter.response() * np.sinc(frequency) ** 2 * shift
+        self._response = put(response.astype(np.complex64))
+        lines, before = self._lines_by_direction()
+        self._lines = put(lines.view(np.uint8)) if self.device.is_gpu else lines
+        self._before = put(before)
+        offsets = [np.array(part) - geometry.size // 2 for part in geometry.region]
+        down, across = (put(1 / self._kernel_transform(each)) for each in offsets)
+        self._correction = down[:, None] * across
+        self._crop = [slice(o[0] + self._size // 2, o[-1] + self._size // 2 + 1) for o in offsets]
+        self._grids = Workspace(self.device, (sizes.block + 1) // 2, (self._size, self._size))
+
+    def _lines_by_direction(self) -> tuple[np.ndarray, np.ndarray]:
+        geometry = self.geometry
+        # A slice's rows run down, against y.
+        direction = np.mod(-geometry.angles, np.pi)
+        order = np.argsort(direction, kind="stable")
+        steps = np.stack([np.cos(geometry.angles), -np.sin(geometry.angles)])[:, order]
+        lines = np.zeros(len(order), _LINE)
+        lines["number"] = order
+        # With an even size, voxel centres lie half a voxel from whole numbers.
+        half = geometry.size // 2 - (geometry.size - 1) / 2
+        lines["phase"] = 2 * np.pi * half * steps.sum(axis=0) / self.filter.length
+        steps *= self._size / self.filter.length
+        lines["step_x"], lines["step_y"] = steps
+        lines["inverse_x"], lines["inverse_y"] = 1 / np.where(np.abs(steps) < 1e-12, 1e-12, steps)
+        around = np.concatenate([direction[order] + turn * np.pi for turn in range(3)])
+        edges = np.linspace(0, 3 * np.pi, 3 * self._bins + 1)
+        return lines, around.searchsorted(edges).astype(np.int32)
+
+    @property
+    def _bins(self) -> int:
+        return 4 * len(self.geometry.angles)
+
+    def _kernel_transform(self, offsets: np.ndarray) -> np.ndarray:
+        """The factor by which gridding has multiplied the image this far from its middle."""
+        nodes = (np.arange(48) + 0.5) / 48
+        kernel = np.exp(float(_BETA) * (np.sqrt(1 - nodes**2) - 1))
+        waves = np.cos(2 * np.pi * _RADIUS / self._size * offsets[:, None] * nodes)
+        return ((waves * kernel).mean(axis=1) * 2 * _RADIUS).astype(np.float32)
+
+    def add(self, block: Array, views: slice, rows: range) -> None:
+        self._spectra = self.filter.spectra(block, views)
+
+    def project(self, slices: range, views: slice, out: Array) -> None:
+        pairs, count, length = self._spectra.shape
+        grids, size = self._grids.array[:pairs], self._size
+        arrays = self._spectra, grids, self._response, self._lines
+        if self.device.is_gpu:
+            core = min(_CORE, size // 2)
+            blocks = (2 * core) ** 2 // 32 + size**2 // 256
+            sizes = pairs, count, length, self._bins, size, core
+            kernel = "fourier.cu:grid_spectra"
+            launch("recon.kernels", kernel, (blocks,), (256,), *arrays, self._before, *sizes, _BETA)
+        else:
+            from recon.kernels.fourier import STRIP, grid_spectra
+
+            in_threads(grid_spectra, size // STRIP, *arrays, _BETA)
+        self._grids.transform(pairs, inverse=True)
+        images = grids[:, self._crop[0], self._crop[1]]
+        self.device.xp.multiply(images.real, self._correction, out=out[0::2])
+        self.device.xp.multiply(images.imag[: len(out) // 2], self._correction, out=out[1::2])

@@ -1,0 +1,170 @@
+"""Angles, from wherever they come, to degrees for every view of the file."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gdsbatch.device import to_numpy
+from gdsbatch.errors import InputError, reported_as
+from gdsbatch.sizes import MIB, format_size
+from recon.options import Options
+from recon.report import Messages
+
+_LARGEST_FILE = 16 * MIB
+# A span up to this could be a full turn in radians, with some over-scan.
+_RADIAN_SPAN = 2.2 * np.pi
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+
+
+class Stored(NamedTuple):
+    """Angles as a file holds them, with its word for their unit."""
+
+    values: np.ndarray
+    unit: str | None
+    origin: str
+
+
+def resolve_angles(
+    stored: Stored | None, options: Options, views: int, messages: Messages
+) -> np.ndarray | None:
+    """Degrees, or None if nothing gives the angles."""
+    given = options.angles
+    if options.endpoint and not _is_range(given):
+        raise InputError("--endpoint goes with --angles START:STOP")
+    if _is_range(given):
+        degrees = _given_degrees(_even_steps(given, views, options.endpoint), options)
+    elif isinstance(given, str | os.PathLike):
+        degrees = _stored_degrees(read_angle_file(Path(given)), options, messages)
+    elif given is not None:
+        degrees = _given_degrees(_checked(given, "the angles"), options)
+    elif stored is not None:
+        degrees = _stored_degrees(stored, options, messages)
+    else:
+        return None
+    degrees = _match_count(degrees, views, messages)
+    return (-degrees if options.reverse_angles else degrees) + options.angle_offset
+
+
+def _is_range(given: Any) -> bool:
+    return isinstance(given, slice) or (
+        isinstance(given, str) and ":" in given and not os.path.exists(given)
+    )
+
+
+def _even_steps(given: slice | str, views: int, endpoint: bool) -> np.ndarray:
+    ends = given.split(":") if isinstance(given, str) else [given.start, given.stop, given.step]
+    try:
+        start, stop = (float(end) for end in ends if end is not None)
+    except ValueError:
+        raise InputError(
+            f"--angles must be START:STOP or an existing file, not {given!r}"
+        ) from None
+    return _checked(np.linspace(start, stop, views, endpoint=endpoint), f"--angles {given}")
+
+
+def _checked(values: Any, origin: str) -> np.ndarray:
+    try:
+        angles = np.atleast_1d(np.squeeze(to_numpy(values).astype(np.float64)))
+    except (TypeError, ValueError):
+        raise InputError(f"{origin} must be numbers") from None
+    if angles.ndim != 1 or not len(angles):
+        raise InputError(f"{origin} must be one number per view, not of shape {angles.shape}")
+    if len(bad := np.flatnonzero(~np.isfinite(angles))):
+        raise InputError(f"{origin}: angle {bad[0]} is {angles[bad[0]]}; give others with --angles")
+    return angles
+
+
+def _given_degrees(angles: np.ndarray, options: Options) -> np.ndarray:
+    if options.angle_unit is None and np.ptp(angles) <= _RADIAN_SPAN:
+        raise InputError(
+            f"the angles span only {np.ptp(angles):.4g}, which looks like radians: "
+            'say which with --angle-unit (in Python, angle_unit="rad" or "deg")'
+        )
+    return np.degrees(angles) if options.angle_unit == "rad" else angles
+
+
+def _stored_degrees(stored: Stored, options: Options, messages: Messages) -> np.ndarray:
+    angles = _checked(stored.values, stored.origin)
+    unit, span = options.angle_unit or (stored.unit or "").strip().lower()[:3], np.ptp(angles)
+    if unit not in ("deg", "rad"):
+        unit = "rad" if span <= _RADIAN_SPAN else "deg"
+        say = messages.warn if unit == "rad" else messages.notes.append
+        say(
+            f"{stored.origin} gives no unit; from their span of {span:.4g} the angles are taken as "
+            f"{'radians' if unit == 'rad' else 'degrees'} (--angle-unit sets it)"
+        )
+    elif options.angle_unit is None:
+        is_few_degrees = unit == "deg" and 0 < span <= _RADIAN_SPAN
+        steps = np.abs(np.diff(angles))
+        is_many_turns = unit == "rad" and 170 <= span <= 730 and np.median(steps) < 1.9
+        if is_few_degrees or is_many_turns:
+            raise InputError(
+                f"{stored.origin} is labelled {stored.unit} but spans {span:.4g}, which fits the "
+                "other unit: say which is right with --angle-unit"
+            )
+    return np.degrees(angles) if unit == "rad" else angles
+
+
+def _match_count(degrees: np.ndarray, views: int, messages: Messages) -> np.ndarray:
+    if len(degrees) == views:
+        return degrees
+    if len(degrees) == views + 1 and views > 1:
+        turn, step = abs(degrees[-1] - degrees[0]), np.median(np.abs(np.diff(degrees)))
+        if abs(turn - 180 * round(turn / 180)) < step / 2:
+            messages.warn(
+                f"there are {len(degrees)} angles for {views} views: the last, "
+                f"{degrees[-1]:g}, closes the turn and is dropped"
+            )
+            return degrees[:-1]
+    raise InputError(
+        f"there are {len(degrees)} angles for {views} views; give one per view with --angles"
+    )
+
+
+def read_angle_file(path: Path) -> Stored:
+    """One angle a line, after an optional counting column. Titles may come before the first."""
+    with reported_as(InputError, f"read the angles in {path}"):
+        if path.stat().st_size > _LARGEST_FILE:
+            raise InputError(f"{path} is over {format_size(_LARGEST_FILE)}: not a list of angles")
+        text = path.read_text("utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text; save the angles as plain UTF-8")
+    lines = {
+        number: line
+        for number, raw in enumerate(text.splitlines(), 1)
+        if (line := raw.split("#")[0].replace('"', "").replace("\u2212", "-").strip(" \t,;:\xa0"))
+    }
+    titles = []
+    while lines and not re.fullmatch(r"[-+\d.,;:\seE]*\d[.,]?", next(iter(lines.values()))):
+        titles.append(lines.pop(next(iter(lines))))
+    if not lines:
+        raise InputError(f"{path} holds no angles: it needs one number on each line")
+    units = set(re.findall(r"(?<![a-z])(deg|rad)(?:rees?|ians?)?\b", " ".join(titles).lower()))
+    return Stored(_angle_column(lines, path), units.pop() if len(units) == 1 else None, str(path))
+
+
+def _angle_column(lines: dict[int, str], path: Path) -> np.ndarray:
+    # A comma is a decimal mark where something else separates the columns.
+    commas_are_decimal = any(
+        re.search(r"[\d.]\s*[;:\t]|\d +[-+\d]", line) for line in lines.values()
+    )
+    rows: list[list[str]] = []
+    for number, line in lines.items():
+        cells = re.split(r"[\s;:,]+", line.replace(",", ".") if commas_are_decimal else line)
+        if not all(re.fullmatch(_NUMBER, cell) for cell in cells):
+            raise InputError(f"{path}, line {number}: {line!r} is not an angle")
+        rows.append(cells)
+    if len(rows) == 1 or all(len(row) == 1 for row in rows):
+        return np.array(rows, float).ravel()
+    if all(len(row) == 2 for row in rows):
+        index, angles = np.array(rows, float).T
+        # With one fraction throughout, "0,5" and "1,5" could as well be 0.5 and 1.5.
+        if (np.diff(index) == 1).all() and np.ptp(angles):
+            return angles
+    raise InputError(
+        f"{path} is ambiguous: its lines, such as {list(lines.values())[-1]!r}, are neither one "
+        "angle nor a count and an angle. Keep one angle a line, with a decimal point"
+    )

@@ -1,0 +1,73 @@
+"""A scan's rotation axis, from the mean sinogram of a few rows."""
+
+import dataclasses
+import functools
+import math
+from contextlib import closing
+
+import numpy as np
+
+from gdsbatch.device import to_numpy
+from recon.axis import Axis, find_axis
+from recon.preparation import Preparation
+from recon.report import Messages
+from recon.scans.stacks import Reader
+from recon.selection import Selection
+
+_SURE = 0.5
+_GOOD = 0.9
+
+
+def locate_center(selection: Selection, reader: Reader, messages: Messages) -> Axis:
+    """The axis as a column of the file. It does not depend on the slices or the binning chosen."""
+    selection = dataclasses.replace(
+        selection, options=dataclasses.replace(selection.options, bin=1)
+    )
+    middle = (len(selection.columns) - 1) / 2
+    best = Axis(middle, -1.0)
+    for rows in dict.fromkeys(_samples(selection)):
+        sinogram = _mean_sinogram(selection, rows, middle, reader)
+        found = find_axis(sinogram, selection.angles, selection.source)
+        best = max(best, found, key=lambda axis: axis.confidence)
+        if best.confidence >= _GOOD:
+            break
+    # The roll was undone about the detector's middle, since the axis was not yet known.
+    center = middle + (best.center - middle) / math.cos(
+        math.radians(selection.options.detector_roll)
+    )
+    # Rounded here, so that the printed centre gives the same image when it is passed back.
+    center = round(selection.columns.start + center, 2)
+    if best.confidence < _SURE:
+        messages.warn(
+            f"the automatic centre, {center}, is unsure (confidence {best.confidence:.2f}); "
+            "look at the image, and set --center if edges are doubled"
+        )
+    return Axis(center, round(best.confidence, 3))
+
+
+def _samples(selection: Selection) -> list[range]:
+    """A few rows to try first, and many in case the sample misses those."""
+    rows = selection.scan.rows
+
+    def spread(count: int) -> range:
+        step = max(rows // count, 1)
+        return range(step // 2, rows, step)
+
+    # Only in the plane of the source's path are a cone's opposite rays exactly one line.
+    nearest = min(max(math.floor(selection.center_row), 0), rows - 1)
+    central = range(max(nearest - 1, 0), min(nearest + 3, rows))
+    if selection.options.detector_roll:
+        return [central, range(rows)]
+    return [central if selection.source else spread(8), spread(64)]
+
+
+def _mean_sinogram(selection: Selection, rows: range, middle: float, reader: Reader) -> np.ndarray:
+    preparation = Preparation(selection, reader.device, middle)
+    # The run that follows reports bad frames and pixels, for the rows that it uses.
+    preparation.start(rows, reader, Messages(show=lambda _: None))
+    views = slice(0, len(selection.views))
+    keys = preparation.keys(views, rows, 1)
+    with closing(reader.stream(selection.projections, keys, reader.limit // 2)) as stream:
+        blocks = preparation.blocks(functools.partial(next, stream), views, rows, 1)
+        total = functools.reduce(lambda a, b: a.__iadd__(b), blocks)
+    return to_numpy(total[:, 0]) / len(rows)

@@ -1,0 +1,1 @@
+"""Corrections: plain functions of float32 blocks of (views, rows, columns), NumPy or CuPy."""

@@ -1,0 +1,65 @@
+"""Dark and flat correction, and judging the frames that it uses."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gdsbatch.device import Array, device_of
+
+# A pixel with less than this fraction of its row's usual response is dead.
+_DEAD = 0.01
+# Saturated pixels are replaced when they are at most this fraction of their row.
+_ISOLATED = 0.1
+
+
+class Response(NamedTuple):
+    """`scale` is 1 / (flat - dark), or NaN where a pixel cannot be used."""
+
+    scale: np.ndarray
+    dead: int
+    saturated: int
+
+
+def response(flat: np.ndarray, dark: np.ndarray, saturated: np.ndarray) -> Response:
+    gain = np.nan_to_num(flat - dark, posinf=0, neginf=0)
+    usual = np.median(gain[:, :: max(gain.shape[1] // 128, 1)], axis=1, keepdims=True)
+    dead = gain <= _DEAD * np.maximum(usual, 0)
+    # A saturated patch is still closer to the truth than anything interpolated across it.
+    isolated = saturated & (saturated.mean(axis=1, keepdims=True) <= _ISOLATED)
+    gain[dead | isolated] = np.nan
+    return Response(1 / gain, int(dead.sum()), int(saturated.sum()))
+
+
+def usable_frames(flats: np.ndarray, darks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From each frame's level: which flats saw the beam, and which darks did not."""
+    bright = flats.max(initial=-np.inf, where=np.isfinite(flats))
+    is_dark = darks < 0.9 * bright if np.isfinite(bright) else np.isfinite(darks)
+    floor = darks[is_dark].min() if is_dark.any() else 0.0
+    return flats >= floor + 0.25 * (bright - floor), is_dark & ~(
+        darks > floor + 0.1 * abs(bright - floor)
+    )
+
+
+def normalise(block: Array, dark: Array, scale: Array) -> None:
+    with np.errstate(invalid="ignore", over="ignore"):
+        block -= dark
+        block *= scale
+
+
+def normalise_by_air(block: Array, air: slice, is_transmission: bool) -> None:
+    """Make the air columns of every row of every view read as air."""
+    level = block[:, :, air].mean(axis=2, keepdims=True)
+    if is_transmission:
+        block /= level
+    else:
+        block -= level
+
+
+def to_attenuation(block: Array) -> Array:
+    xp = device_of(block).xp
+    return xp.negative(xp.log(block, out=block), out=block)
+
+
+def to_transmission(block: Array) -> Array:
+    xp = device_of(block).xp
+    return xp.exp(xp.negative(block, out=block), out=block)

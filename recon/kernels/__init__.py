@@ -1,0 +1,1 @@
+"""Hot loops, as `name.cu` for the GPU and its Numba twin `name.py`. See `gdsbatch.kernels`."""

@@ -1,0 +1,217 @@
+// Cone-beam back-projection for views in which a voxel's column and depth do not depend on z, as
+// on a circular path. It computes what cone.cu does, with filtered values rounded to 11 bits.
+//
+// `make_texels` turns the band into texels of four halves: the values at a pixel and at its right
+// neighbour, and the steps from those to the row below. One 8-byte load then serves a bilinear
+// interpolation, where float32 needs four loads, and shared memory's rate is what bounds the kernel.
+//
+// In `back_project` a block has a tile of 16 x 16 x 32 voxels and a thread one column of 32. For
+// each view the tile's footprint is copied to shared memory, two views ahead of its use. A
+// footprint too large for that is read from global memory instead, so any geometry is safe.
+// Tiles are aligned to the whole volume, so that a voxel is rounded alike in any slab or region.
+
+#include <cuda_fp16.h>
+
+constexpr int SIDE = 16, DEPTH = 32, THREADS = SIDE * SIDE;
+// A pitch of 8 modulo 16 texels keeps two rows of a half-warp's patch in different banks.
+constexpr int PITCH = 40, FOOT_ROWS = 56, STAGES = 3;
+// Sums are kept in halves over this many views, then added to floats.
+constexpr int HALF_SUM = 8;
+// The texels start this far before the band's first row and column.
+constexpr int BORDER = 2;
+// Rows are fixed-point numbers whose fraction's top 10 bits fall on a half's mantissa. As a
+// subnormal half, that is the fraction times 2^-14, which the texels' steps make up for.
+constexpr float FIXED_ONE = 1 << 26, STEP_GAIN = 1 << 14;
+
+// A power of two that brings the largest value under 1, so that scaling rounds nothing.
+__device__ float scale_for(float largest) {
+    int exponent;
+    frexpf(fmaxf(largest, 1e-30f), &exponent);
+    return ldexpf(1.0f, -exponent);
+}
+
+// `band` is as in cone.cu. `texels` is (views, rows, pitch), for views from `first_view` on.
+// blockIdx.z is the view, and a thread goes down RUN rows of one column.
+constexpr int RUN = 8;
+extern "C" __global__ void make_texels(
+    const float* __restrict__ band, uint2* __restrict__ texels, const float* largest,
+    long long capacity, long long views, long long width, long long first, long long last,
+    long long first_view, long long rows, long long pitch) {
+    const int t = blockIdx.x * blockDim.x + threadIdx.x, column = t - BORDER, r0 = blockIdx.y * RUN;
+    if (t >= pitch) return;
+    const float scale = scale_for(*largest);
+    float2 values[RUN + 1];
+#pragma unroll
+    for (int n = 0; n <= RUN; ++n) {
+        const int row = first - BORDER + r0 + n, slot = min(max(row, int(first)), int(last)) % int(capacity);
+        const float* line = band + (slot * views + first_view + blockIdx.z) * width;
+        const bool is_seen = row >= first - 1 && row <= last + 1;
+        values[n].x = is_seen && column >= 0 && column < width ? scale * line[column] : 0;
+        values[n].y = is_seen && column >= -1 && column + 1 < width ? scale * line[column + 1] : 0;
+    }
+#pragma unroll
+    for (int n = 0; n < RUN; ++n) {
+        const __half2 here = __float22half2_rn(values[n]);
+        const __half2 step = __floats2half2_rn(
+            STEP_GAIN * (values[n + 1].x - values[n].x), STEP_GAIN * (values[n + 1].y - values[n].y));
+        if (r0 + n < rows) {
+            texels[(blockIdx.z * rows + r0 + n) * pitch + t] =
+                make_uint2(*(const unsigned*)&here, *(const unsigned*)&step);
+        }
+    }
+}
+
+// One view as a tile sees it. Positions are on the detector; `column` and `row` are the
+// footprint's corner. `rows` is 0 where it misses the texels, and -1 where it is too large.
+struct alignas(16) View {
+    float ux, uy, u1, vx, vy, v1, wx, wy, w1, vz;
+    short column, row, columns, rows;
+};
+
+__device__ __forceinline__ void copy_ahead(void* target, const void* source, bool is_inside) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+        unsigned(__cvta_generic_to_shared(target))), "l"(source), "r"(is_inside ? 16 : 0) : "memory");
+#else
+    *(uint4*)target = is_inside ? *(const uint4*)source : make_uint4(0, 0, 0, 0);
+#endif
+}
+
+__device__ __forceinline__ void end_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void await_oldest_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+#endif
+    __syncthreads();
+}
+
+__device__ __forceinline__ __half2 as_halves(unsigned bits) { return *(const __half2*)&bits; }
+
+__device__ View place(const float4* matrix, float x0, float y0, float z0, int top, int rows, int pitch) {
+    const float4 a = matrix[0], b = matrix[1], c = matrix[2];
+    View view{a.x, a.y, a.w, b.x, b.y, b.w + b.z * z0, c.x, c.y, c.w, b.z, 0, 0, 0, 0};
+    float u_low = 1e30f, u_high = -1e30f, v_low = 1e30f, v_high = -1e30f, nearest = 1e30f;
+    for (int corner = 0; corner < 4; ++corner) {
+        const float x = x0 + (corner & 1) * (SIDE - 1), y = y0 + (corner >> 1) * (SIDE - 1);
+        const float w = c.x * x + c.y * y + c.w;
+        const float u = (a.x * x + a.y * y + a.w) / w, v = (b.x * x + b.y * y + view.v1) / w;
+        const float v_end = v + (DEPTH - 1) * b.z / w;
+        u_low = fminf(u_low, u), u_high = fmaxf(u_high, u), nearest = fminf(nearest, w);
+        v_low = fminf(v_low, fminf(v, v_end)), v_high = fmaxf(v_high, fmaxf(v, v_end));
+    }
+    // The allowance covers rounding. Copies are of two texels, so the corner's column is even.
+    const float column = 2 * floorf((u_low - 0.05f) / 2), row = floorf(v_low - 0.05f);
+    const float columns = floorf(u_high + 0.05f) + 1 - column, lines = floorf(v_high + 0.05f) + 1 - row;
+    if (nearest > 0 && (column + columns <= -BORDER || column >= pitch - BORDER || row + lines <= top || row >= top + rows)) {
+        return view;
+    }
+    // Very near the source, the weight would also overflow a half.
+    const bool fits = nearest > 1.0f / 32 && columns <= PITCH && lines <= FOOT_ROWS && column < 32000 && row < 32000;
+    view.rows = fits ? lines : -1;
+    if (fits) view.column = column, view.row = row, view.columns = columns;
+    return view;
+}
+
+// `matrices` and `volume` are as in cone.cu, for the views whose texels are given: at most
+// THREADS. Dynamic shared memory holds the footprints, then a View for each.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
+    const uint2* __restrict__ texels, float* __restrict__ volume, const float4* __restrict__ matrices,
+    const float* largest, long long view_count, long long first, long long texel_rows, long long texel_pitch,
+    long long x0, long long y0, long long z0, long long breadth, long long height, long long depth) {
+    extern __shared__ uint4 shared[];
+    uint2* footprints = (uint2*)shared;
+    View* placed = (View*)(footprints + STAGES * FOOT_ROWS * PITCH);
+    const int views = view_count, top = first - BORDER, rows = texel_rows, pitch = texel_pitch;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int tile_x = (x0 / SIDE + blockIdx.x) * SIDE, tile_y = (y0 / SIDE + blockIdx.y) * SIDE;
+    const int tile_z = (z0 / DEPTH + blockIdx.z) * DEPTH;
+    // A half-warp, which shares a cycle of shared memory, is a square of 4 x 4.
+    const int i = tile_x + warp % 2 * 8 + lane / 16 * 4 + lane % 4, j = tile_y + warp / 2 * 4 + lane / 4 % 4;
+    const float x = i, y = j;
+    if (threadIdx.x < views) {
+        placed[threadIdx.x] = place(matrices + 3 * threadIdx.x, tile_x, tile_y, tile_z, top, rows, pitch);
+    }
+    __syncthreads();
+
+    constexpr int ACROSS = PITCH / 2, DOWN = THREADS / ACROSS;
+    const int my_column = threadIdx.x % ACROSS * 2, my_row = threadIdx.x < ACROSS * DOWN ? threadIdx.x / ACROSS : FOOT_ROWS;
+    auto fetch = [&](int number, int stage) {
+        if (number < views) {
+            const short4 foot = *(const short4*)&placed[number].column;
+            const int column = foot.x + BORDER + my_column, row = foot.y - top + my_row;
+            const int wanted = my_column < foot.z ? foot.w - my_row : 0;
+            const unsigned rows_there = unsigned(column) < unsigned(pitch) ? rows : 0;
+            const int index = (number * rows + row) * pitch + column;
+            uint2* target = footprints + (stage * FOOT_ROWS + my_row) * PITCH + my_column;
+#pragma unroll
+            for (int r = 0; r < FOOT_ROWS; r += DOWN) {
+                const bool is_inside = unsigned(row + r) < rows_there;
+                if (r < wanted) copy_ahead(target + r * PITCH, texels + (is_inside ? index + r * pitch : 0), is_inside);
+            }
+        }
+        end_copies();
+    };
+    for (int number = 0; number < STAGES - 1; ++number) fetch(number, number);
+
+    float sum[DEPTH] = {};
+    int stage = 0;
+    for (int group = 0; group < views; group += HALF_SUM) {
+        __half2 recent[DEPTH];
+#pragma unroll
+        for (int k = 0; k < DEPTH; ++k) recent[k] = as_halves(0);
+#pragma unroll 1
+        for (int number = group; number < min(group + HALF_SUM, views); ++number) {
+            await_oldest_copies();
+            fetch(number + STAGES - 1, stage == 0 ? STAGES - 1 : stage - 1);
+            const View view = placed[number];
+            const uint2* footprint = footprints + stage * FOOT_ROWS * PITCH;
+            stage = stage == STAGES - 1 ? 0 : stage + 1;
+            const float inverse = __fdividef(1, view.wx * x + view.wy * y + view.w1), weight = inverse * inverse;
+            const float u = (view.ux * x + view.uy * y + view.u1) * inverse;
+            const float v = (view.vx * x + view.vy * y + view.v1) * inverse, slope = view.vz * inverse;
+            const float whole = floorf(u), right = (u - whole) * weight, left = weight - right;
+            if (view.rows > 0) {
+                const __half2 weights = __floats2half2_rn(left, right);
+                const uint2* column = footprint + (int(whole) - view.column);
+                // Half a unit of the 10 bits that are used turns their truncation into rounding.
+                unsigned at = __float2uint_rn((v - view.row) * FIXED_ONE) + (1u << 15);
+                const int step = __float2int_rn(slope * FIXED_ONE);
+#pragma unroll
+                for (int k = 0; k < DEPTH; ++k, at += step) {
+                    const uint2 texel = column[(at >> 26) * PITCH];
+                    const __half2 fraction = __high2half2(as_halves(at & 0x03ff0000));
+                    const __half2 value = __hfma2(fraction, as_halves(texel.y), as_halves(texel.x));
+                    recent[k] = __hfma2(value, weights, recent[k]);
+                }
+            } else if (view.rows < 0 && inverse > 0 && whole >= -BORDER && whole < pitch - BORDER) {
+                const uint2* column = texels + number * rows * pitch + int(whole) + BORDER;
+#pragma unroll
+                for (int k = 0; k < DEPTH; ++k) {
+                    const float at = v + k * slope, row = floorf(at), fraction = (at - row) / STEP_GAIN;
+                    if (!(row >= top && row < top + rows)) continue;
+                    const uint2 texel = column[(int(row) - top) * pitch];
+                    const float2 here = __half22float2(as_halves(texel.x)), step = __half22float2(as_halves(texel.y));
+                    sum[k] += left * (here.x + fraction * step.x) + right * (here.y + fraction * step.y);
+                }
+            }
+        }
+#pragma unroll
+        for (int k = 0; k < DEPTH; ++k) sum[k] += __low2float(recent[k]) + __high2float(recent[k]);
+    }
+
+    if (i < x0 || i >= x0 + breadth || j < y0 || j >= y0 + height) return;
+    const float unscale = 1 / scale_for(*largest);
+    const long long area = height * breadth;
+    float* voxel = volume + (tile_z - z0) * area + (j - y0) * breadth + (i - x0);
+    const int k_low = z0 - tile_z, k_high = z0 + depth - tile_z;
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) {
+        // One thread owns the voxel; the atomic form only spares it the wait for the old value.
+        if (k >= k_low && k < k_high) atomicAdd(voxel + k * area, unscale * sum[k]);
+    }
+}

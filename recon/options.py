@@ -1,0 +1,216 @@
+"""Every option, once. The Python keywords, the flags, the help and the record come from here."""
+
+import difflib
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
+
+from gdsbatch.errors import InputError
+from gdsbatch.sizes import parse_size
+from recon import parsing
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+FILTERS = ("ramp", "shepp-logan", "cosine", "hamming", "hann", "parzen")
+LARGEST_SIZE = 1 << 15
+
+JOB, INPUT, FLATS, ANGLES = "Job", "Input", "Flats", "Angles"
+INPUT_SELECTION, OUTPUT_SELECTION = "Input selection", "Output selection"
+GEOMETRY, METHOD, RESOURCES = "Geometry", "Method", "Resources"
+
+SCAN_GROUPS = (INPUT, FLATS, ANGLES, INPUT_SELECTION, GEOMETRY)
+IMAGE_GROUPS = (*SCAN_GROUPS, OUTPUT_SELECTION, METHOD)
+ALL_GROUPS = (JOB, *IMAGE_GROUPS, RESOURCES)
+
+
+class Spec(NamedTuple):
+    group: str
+    parse: Callable[[Any], Any]
+    # Empty for a switch, which takes no value.
+    metavar: str
+    help: str
+
+
+def _option(
+    group: str, parse: Callable[[Any], Any], metavar: str, help: str, default: Any = None
+) -> Any:
+    return field(default=default, metadata={"spec": Spec(group, parse, metavar, help)})
+
+
+def _switch(group: str, help: str) -> Any:
+    return _option(group, parsing.switch, "", help, False)
+
+
+def _choice(group: str, names: tuple[str, ...], help: str, *, defaults: bool = True) -> Any:
+    default = names[0] if defaults else None
+    return _option(group, parsing.choice(*names), "|".join(names), help, default)
+
+
+@dataclass(frozen=True)
+class Options:
+    overwrite: bool = _switch(JOB, "Replace an existing output, once the new one is whole.")
+    dry_run: bool = _switch(JOB, "Check and plan the job, but reconstruct and write nothing.")
+    strict: bool = _switch(JOB, "Fail on any warning.")
+    quiet: bool = _switch(JOB, "Show no progress and no summary.")
+
+    dataset: str | None = _option(INPUT, str, "PATH", "The projections' HDF5 dataset.")
+    values: str = _choice(
+        INPUT, ("counts", "transmission", "attenuation"), "What the projections hold."
+    )
+
+    flats: tuple[Any, ...] | None = _option(
+        FLATS, parsing.frames, "PATH", "Flat frames: FILE or FILE::/dataset (repeatable)."
+    )
+    darks: tuple[Any, ...] | None = _option(
+        FLATS, parsing.frames, "PATH", "Dark frames, likewise (repeatable)."
+    )
+    flat_value: float | None = _option(FLATS, parsing.number, "N", "One flat level for all pixels.")
+    dark_value: float | None = _option(FLATS, parsing.number, "N", "One dark level for all pixels.")
+    air_columns: slice | None = _option(
+        FLATS, parsing.span, "A:B", "Normalise each view by these columns, which see only air."
+    )
+
+    angles: Any = _option(
+        ANGLES, lambda value: value, "FILE|START:STOP", "A text file of angles, or even steps."
+    )
+    endpoint: bool = _switch(ANGLES, "The last view is at STOP, not a step before it.")
+    angle_unit: str | None = _choice(ANGLES, ("deg", "rad"), "The angles' unit.", defaults=False)
+    reverse_angles: bool = _switch(ANGLES, "The sample turned the other way: negate the angles.")
+    angle_offset: float = _option(
+        ANGLES, parsing.number, "DEG", "Add this to every angle, which turns the image.", 0.0
+    )
+
+    views: tuple[slice, ...] | None = _option(
+        INPUT_SELECTION, parsing.stepped_spans, "A:B[:STEP][,...]", "Use only these views."
+    )
+    columns: slice | None = _option(
+        INPUT_SELECTION, parsing.span, "A:B", "Use only these columns; the rest is discarded."
+    )
+    bin: int = _option(
+        INPUT_SELECTION, parsing.count(1024), "FACTOR", "Average squares of detector pixels.", 1
+    )
+
+    slices: slice | None = _option(OUTPUT_SELECTION, parsing.span, "A:B", "Only these slices.")
+    rows: slice | None = _option(
+        OUTPUT_SELECTION, parsing.span, "A:B", "Only the slices level with these rows of the file."
+    )
+    region: tuple[slice, slice] | None = _option(
+        OUTPUT_SELECTION, parsing.region, "Y0:Y1,X0:X1", "Only this part of each slice."
+    )
+    size: int | None = _option(
+        OUTPUT_SELECTION, parsing.count(LARGEST_SIZE), "N", "Voxels across a whole slice."
+    )
+    voxel_size: float | None = _option(
+        OUTPUT_SELECTION, parsing.length, "LENGTH", "The voxel's edge (cone beam)."
+    )
+
+    beam: str = _choice(
+        GEOMETRY, ("auto", "parallel", "cone"), "auto is cone when a source distance is known."
+    )
+    center: float | None = _option(
+        GEOMETRY, parsing.center, "auto|COLUMN", "The rotation axis's column (default: auto)."
+    )
+    offset_scan: str = _option(
+        GEOMETRY,
+        parsing.automatic_switch,
+        "auto|on|off",
+        "A 360 degree scan with the axis off to one side, for a wider field.",
+        "auto",
+    )
+    pixel_size: float | None = _option(
+        GEOMETRY, parsing.length, "LENGTH", "The stored pixels' pitch: mm, or as in 0.65um."
+    )
+    source_to_axis: float | None = _option(
+        GEOMETRY, parsing.length, "LENGTH", "From the source to the rotation axis."
+    )
+    source_to_detector: float | None = _option(
+        GEOMETRY, parsing.length, "LENGTH", "From the source to the detector."
+    )
+    center_row: float | None = _option(
+        GEOMETRY, parsing.number, "ROW", "The row that the central ray meets (default: the middle)."
+    )
+    detector_roll: float = _option(
+        GEOMETRY, parsing.between(-45, 45), "DEG", "The detector's turn about the central ray.", 0.0
+    )
+
+    algorithm: str = _choice(
+        METHOD,
+        ("auto", "fourier", "direct"),
+        "auto is the fastest; direct back-projects in float32 throughout.",
+    )
+    filter: str = _choice(METHOD, FILTERS, "From sharpest to smoothest.")
+    pad: float = _option(
+        METHOD, parsing.between(0, 8), "FRACTION", "Extend rows by this much of their width.", 0.5
+    )
+    circle_mask: bool = _switch(METHOD, "Set voxels outside the inscribed circle to zero.")
+
+    device: str = _option(RESOURCES, str, "auto|cpu|cuda[:N]", "Where to compute.", "auto")
+    engine: str = _choice(
+        RESOURCES, ("auto", "cufile", "kvikio", "posix"), "How bytes move to and from storage."
+    )
+    require_gds: bool = _switch(RESOURCES, "Refuse to run unless storage is reached by true DMA.")
+    memory_limit: int | None = _option(
+        RESOURCES, parse_size, "SIZE", "Bounds the device's buffers, as in 8GiB."
+    )
+
+    def record(self) -> dict[str, Any]:
+        """The options that shape the image, as JSON values."""
+        return {name: _recorded(getattr(self, name)) for name in specs(IMAGE_GROUPS)}
+
+
+def _recorded(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, slice) or (isinstance(value, tuple) and value and type(value[0]) is slice):
+        return parsing.text_of(value)
+    if isinstance(value, tuple):
+        return [_recorded(each) for each in value]
+    return "(an array)"
+
+
+def specs(groups: tuple[str, ...]) -> dict[str, Spec]:
+    every = {each.name: each.metadata["spec"] for each in fields(Options)}
+    return {name: spec for name, spec in every.items() if spec.group in groups}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_options(given: Mapping[str, Any], groups: tuple[str, ...]) -> dict[str, Any]:
+    """Check and convert keywords. One that is None counts as not given."""
+    known, parsed = specs(groups), {}
+    for name, value in given.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InputError(f"{name} is not an option here{hint}")
+        try:
+            if value is not None:
+                parsed[name] = known[name].parse(value)
+        except InputError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{flag(name)} must be {error}, not {value!r}") from None
+    return parsed
+
+
+def takes_options(*groups: str) -> Callable[[_Function], _Function]:
+    """Spell out a function's `**options` in its signature, for `help` and tab completion."""
+
+    def decorate(function: _Function) -> _Function:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name))
+            for name in specs(groups)
+            if name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
+        return function
+
+    return decorate

@@ -1,0 +1,157 @@
+"""Option values, from text or from Python objects. A parser accepts what it returns.
+
+Each raises `ValueError` with what it expected, and `options` adds the flag's name.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from gdsbatch.errors import InputError
+
+_MILLIMETRES = {
+    "nm": 1e-6, "nanometre": 1e-6, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "micron": 1e-3,
+    "micrometre": 1e-3, "mm": 1.0, "millimetre": 1.0, "cm": 10.0, "centimetre": 10.0,
+    "m": 1e3, "metre": 1e3,
+}  # fmt: skip
+
+
+def millimetres_in(unit: str) -> float | None:
+    return _MILLIMETRES.get(unit.strip().lower().removesuffix("s").replace("meter", "metre"))
+
+
+def number(value: Any) -> float:
+    try:
+        result = float(value)
+    except (TypeError, ValueError):
+        result = math.nan
+    if isinstance(value, bool) or not math.isfinite(result):
+        raise ValueError("a number")
+    return result
+
+
+def between(low: float, high: float) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        if not low <= number(value) <= high:
+            raise ValueError(f"a number from {low:g} to {high:g}")
+        return number(value)
+
+    return parse
+
+
+def count(most: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if not (1 <= number(value) <= most and number(value).is_integer()):
+            raise ValueError(f"a whole number from 1 to {most}")
+        return int(number(value))
+
+    return parse
+
+
+def length(value: Any) -> float:
+    """Millimetres."""
+    unit = re.search(r"[^\W\d]*$", str(value).strip())
+    scale = millimetres_in(unit[0]) if unit and unit[0] else 1.0
+    try:
+        result = number(str(value).strip().removesuffix(unit[0] if unit else "")) * (scale or 0)
+    except ValueError:
+        result = 0
+    if result <= 0:
+        raise ValueError("a positive length, in mm or with a unit (nm, um, mm, cm, m)")
+    return result
+
+
+def center(value: Any) -> float | None:
+    """None stands for `auto`."""
+    try:
+        return None if str(value) == "auto" else number(value)
+    except ValueError:
+        raise ValueError("auto or a column number") from None
+
+
+def choice(*names: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if str(value).lower() not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return str(value).lower()
+
+    return parse
+
+
+def automatic_switch(value: Any) -> str:
+    return choice("auto", "on", "off")({True: "on", False: "off"}.get(value, value))
+
+
+def switch(value: Any) -> bool:
+    if isinstance(value, str) or value not in (True, False):
+        raise ValueError("True or False")
+    return bool(value)
+
+
+def stepped_span(value: Any) -> slice:
+    parts = value.split(":") if isinstance(value, str) else []
+    if isinstance(value, slice | range):
+        parts = ["" if end is None else str(end) for end in (value.start, value.stop, value.step)]
+    try:
+        ends = [int(part) if part.strip() else None for part in parts]
+    except ValueError:
+        ends = []
+    if len(ends) not in (2, 3) or (len(ends) == 3 and ends[2] is not None and ends[2] < 1):
+        raise ValueError("a range A:B of whole numbers, with B excluded")
+    return slice(*ends)
+
+
+def span(value: Any) -> slice:
+    result = stepped_span(value)
+    if result.step not in (None, 1):
+        raise ValueError("a range A:B without a step")
+    return slice(result.start, result.stop)
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return value.split(",")
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def stepped_spans(value: Any) -> tuple[slice, ...]:
+    if not _listed(value):
+        raise ValueError("at least one range A:B")
+    return tuple(stepped_span(part) for part in _listed(value))
+
+
+def region(value: Any) -> tuple[slice, ...]:
+    if len(_listed(value)) != 2:
+        raise ValueError("two ranges, Y0:Y1,X0:X1")
+    return tuple(span(part) for part in _listed(value))
+
+
+def frames(value: Any) -> tuple[Any, ...]:
+    """Paths and arrays."""
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(item, str | os.PathLike) or hasattr(item, "shape") for item in items):
+        raise ValueError("a path or an array, or a list of them")
+    return items
+
+
+def text_of(ranges: slice | tuple[slice, ...]) -> str:
+    """Ranges as they are typed."""
+    if isinstance(ranges, tuple):
+        return ",".join(map(text_of, ranges))
+    ends = ranges.start, ranges.stop, *([ranges.step] if ranges.step else [])
+    return ":".join("" if end is None else str(end) for end in ends)
+
+
+def within(wanted: slice | None, extent: int, flag: str, things: str) -> range:
+    """A range of `range(extent)`. Unlike in Python, one that reaches outside is an error."""
+    if wanted is None:
+        return range(extent)
+    result = range(extent)[wanted]
+    if not result or any(abs(end or 0) > extent for end in (wanted.start, wanted.stop)):
+        raise InputError(
+            f"{flag} {text_of(wanted)} is {'outside' if result else 'none of'} the {extent} "
+            f"{things}, which are 0:{extent}; a range excludes its end"
+        )
+    return result

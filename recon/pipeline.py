@@ -1,0 +1,96 @@
+"""Running a plan: reading ahead, computing and writing behind, all at once."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from gdsbatch.device import Array
+from recon.algorithms.base import Algorithm
+from recon.planner import Plan
+from recon.preparation import Preparation
+from recon.scans.stacks import Key, Reader
+from recon.sinks import Sink
+from recon.stages import cut
+
+
+class Clock:
+    """Divides the time since it was made among activities. The innermost one is charged."""
+
+    def __init__(self) -> None:
+        self.spent = dict.fromkeys(("setup", "reading", "computing", "writing"), 0.0)
+        self._activity, self._since = "setup", time.perf_counter()
+
+    def _switch(self, activity: str) -> str:
+        now, previous = time.perf_counter(), self._activity
+        self.spent[previous] += now - self._since
+        self._activity, self._since = activity, now
+        return previous
+
+    @contextmanager
+    def charging(self, activity: str) -> Iterator[None]:
+        outer = self._switch(activity)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def total(self) -> float:
+        self._switch(self._activity)
+        return sum(self.spent.values())
+
+
+def keys_of(plan: Plan, preparation: Preparation) -> Iterator[Key]:
+    for sweep in plan.sweeps:
+        yield from preparation.keys(sweep.views, sweep.rows, plan.sizes.block)
+
+
+def run_plan(
+    plan: Plan,
+    preparation: Preparation,
+    algorithm: Algorithm,
+    reader: Reader,
+    sink: Sink,
+    clock: Clock,
+    advance: Callable[[float], None],
+) -> None:
+    """`advance` is told how many slices' worth of work each step finished."""
+    geometry, selection = algorithm.geometry, preparation.selection
+    mask = _circle_mask(algorithm) if selection.options.circle_mask else None
+    stream = reader.stream(selection.projections, keys_of(plan, preparation), plan.read_limit)
+
+    def read() -> Array:
+        with clock.charging("reading"):
+            return next(stream)
+
+    with closing(stream), clock.charging("computing"):
+        for views, rows, slabs in plan.sweeps:
+            blocks = preparation.blocks(read, views, rows, plan.sizes.block)
+            waiting = iter(cut(rows, plan.sizes.block))
+            added = rows.start
+            for slab in slabs:
+                while added < geometry.rows_for(slab).stop:
+                    part = next(waiting)
+                    algorithm.add(next(blocks), views, part)
+                    added = part.stop
+                if views.start == 0:
+                    with clock.charging("writing"):
+                        out = sink.room_for(slab)
+                algorithm.project(slab, views, out)
+                if views.stop == len(geometry.angles):
+                    if mask is not None:
+                        out *= mask
+                    sink.accept(slab, out)
+                if plan.buffers:
+                    # Otherwise the GPU's time would show up as the next wait for a buffer.
+                    algorithm.device.synchronize()
+                advance(len(slab) * (views.stop - views.start) / len(geometry.angles))
+    with clock.charging("writing"):
+        sink.drain()
+
+
+def _circle_mask(algorithm: Algorithm) -> Array:
+    size = algorithm.geometry.size
+    y, x = (np.array(part) - (size - 1) / 2 for part in algorithm.geometry.region)
+    return algorithm.device.put(np.abs(x) <= np.sqrt((size / 2) ** 2 - y**2)[:, None])

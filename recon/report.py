@@ -1,0 +1,88 @@
+"""What a job has to say while it runs, and its result."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from gdsbatch.errors import InputError
+from gdsbatch.sizes import format_size
+
+
+def _python_warning(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+@dataclass
+class Messages:
+    """Warnings, which cast doubt on the image, and notes, which only say what was decided."""
+
+    show: Callable[[str], None] = _python_warning
+    strict: bool = False
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def warn(self, message: str) -> None:
+        if self.strict:
+            raise InputError(f"{message} (--strict makes this warning an error)")
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self.show(message)
+
+
+def listed(numbers: np.ndarray, most: int = 6) -> str:
+    """Rising whole numbers as ranges that a flag would take: `3:4,10:20`."""
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+    text = ",".join(f"{run[0]}:{run[-1] + 1}" for run in runs[:most])
+    return text + (",..." if len(runs) > most else "")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `reconstruct` did. Every attribute but `volume` is a key of `recon run --json`."""
+
+    output: str | None
+    center: float
+    shape: tuple[int, int, int]
+    units: str
+    voxel_size: float | None
+    algorithm: str
+    device: str
+    engine: str
+    gds: str
+    requests: int
+    transfers: int
+    bytes_read: int
+    bytes_written: int
+    # How many times, on average, each needed row of the projections is read.
+    reads_per_row: float
+    slices_resumed: int
+    seconds: float
+    # Seconds of `setup`, `reading`, `computing` and `writing`. Overlapped I/O counts as none.
+    time_spent: dict[str, float]
+    warnings: list[str]
+    notes: list[str]
+    dry_run: bool
+    volume: np.ndarray | None = field(default=None, repr=False)
+
+    def as_json(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+
+    def summary(self) -> str:
+        spent, shape = self.time_spent, " x ".join(map(str, self.shape))
+        read, wrote = ("would read", "would write") if self.dry_run else ("read", "wrote")
+        lines = [
+            f"{self.output}: {shape} in {self.units}, center {self.center}",
+            f"  {self.algorithm} on {self.device}; engine {self.engine}, GDS {self.gds}",
+            f"  {read} {format_size(self.bytes_read)} ({self.requests} requests in "
+            f"{self.transfers} transfers), {wrote} {format_size(self.bytes_written)}",
+        ]
+        if not self.dry_run:
+            lines.append(
+                f"  {self.seconds:.2f} s: setup {spent['setup']:.2f}, computing "
+                f"{spent['computing']:.2f}, waiting for reads {spent['reading']:.2f}, "
+                f"for writes {spent['writing']:.2f}; bound by {max(spent, key=spent.__getitem__)}"
+            )
+        return "\n".join(lines + [f"  note: {note}" for note in self.notes])

@@ -1,0 +1,112 @@
+"""Blocks of detector rows flowing once, in order, through stages."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+
+from gdsbatch.device import Array, device_of
+from gdsbatch.errors import InputError
+
+STAGES = ("transmission", "attenuation")
+
+
+@dataclass(frozen=True)
+class Step:
+    """Your own correction: `function(block, rows)` returns a block of the same shape.
+
+    `block` is float32 (views, rows, columns) on the device, and may be changed in place. `rows` is
+    the `range` of the (binned) detector rows in it. It holds `margin` more rows on each side than
+    will be kept, where the detector has them.
+    """
+
+    function: Callable[[Array, range], Array]
+    _: KW_ONLY
+    stage: str = "attenuation"
+    margin: int = 0
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise InputError(f"a Step needs a function of (block, rows), not {self.function!r}")
+        if self.stage not in STAGES:
+            raise InputError(f"a Step's stage is {' or '.join(STAGES)}, not {self.stage!r}")
+        if not isinstance(self.margin, Integral) or self.margin < 0:
+            raise InputError(f"a Step's margin is a whole number of rows, not {self.margin!r}")
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__qualname__", type(self.function).__name__)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`function(block, rows, keep)` returns rows `keep`, given a block that holds `rows`.
+
+    `rows` reaches `margin` beyond `keep`. The function may allocate `scratch` blocks of that size.
+    """
+
+    function: Callable[[Array, range, range], Array]
+    margin: int = 0
+    scratch: int = 0
+
+
+def cut(rows: range, length: int) -> list[range]:
+    return [rows[first : first + length] for first in range(0, len(rows), length)]
+
+
+def widen(rows: range, margin: int, extent: int) -> range:
+    return range(max(rows.start - margin, 0), min(rows.stop + margin, extent), rows.step)
+
+
+def total_margin(stages: Sequence[Stage]) -> int:
+    return sum(stage.margin for stage in stages)
+
+
+def rows_held(stages: Sequence[Stage], length: int, extent: int) -> int:
+    """The most rows that `flow` and its stages hold at once, beside the block coming in."""
+    held = 0
+    for stage in stages:
+        wide = min(length + 2 * stage.margin, extent)
+        # With a margin: the blocks that are kept for it, and the copy that joins them.
+        held += stage.scratch * wide + (2 * wide + 2 * length if stage.margin else 0)
+    return held
+
+
+def flow(
+    blocks: Iterator[Array], stages: Sequence[Stage], rows: range, length: int, extent: int
+) -> Iterator[Array]:
+    """Yield `cut(rows, length)` after all stages.
+
+    `blocks` must yield `cut(widen(rows, total_margin(stages), extent), length)`.
+    """
+    for number, stage in enumerate(stages):
+        after = widen(rows, total_margin(stages[number + 1 :]), extent)
+        blocks = _through(stage, blocks, after, length, extent)
+    return blocks
+
+
+def _through(
+    stage: Stage, blocks: Iterator[Array], rows: range, length: int, extent: int
+) -> Iterator[Array]:
+    if not stage.margin:
+        for keep in cut(rows, length):
+            yield stage.function(next(blocks), keep, keep)
+        return
+    incoming = iter(cut(widen(rows, stage.margin, extent), length))
+    held: deque[tuple[range, Array]] = deque()
+    for keep in cut(rows, length):
+        wide = widen(keep, stage.margin, extent)
+        while held and held[0][0].stop <= wide.start:
+            held.popleft()
+        while not held or held[-1][0].stop < wide.stop:
+            held.append((next(incoming), next(blocks)))
+        yield stage.function(_join(held, wide), wide, keep)
+
+
+def _join(held: deque[tuple[range, Array]], rows: range) -> Array:
+    """A copy, so that a stage which works in place cannot spoil the next block's margin."""
+    parts = [
+        block[:, max(rows.start - own.start, 0) : rows.stop - own.start] for own, block in held
+    ]
+    xp = device_of(parts[0]).xp
+    return xp.ascontiguousarray(xp.concatenate(parts, axis=1))

@@ -1,0 +1,76 @@
+"""How much each measured ray counts, so that every line through the sample counts once."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+# A gap is capped at this many local steps, so that the views at its edges do not streak.
+_MOST_STEPS = 3
+_NEIGHBOURS = 16
+
+
+class Coverage(NamedTuple):
+    """How a set of angles covers a circle. All in radians."""
+
+    # The arc that each view stands for.
+    arcs: np.ndarray
+    # The scan runs from `start` over `length`: all but the largest gap, if that is a real gap.
+    start: float
+    length: float
+    is_complete: bool
+    # What no view stands for, the largest gap included.
+    missing: float
+
+
+def coverage(angles: np.ndarray, period: float) -> Coverage:
+    folded = np.mod(angles, period)
+    order = np.argsort(folded, kind="stable")
+    ahead = np.diff(folded[order], append=folded[order[0]] + period)
+    # Repeated views form a group, which shares one arc. The last group may wrap round to the first.
+    is_last = ahead > 0.05 * period / len(angles)
+    gaps = ahead[is_last]
+    group = (np.cumsum(is_last) - is_last) % len(gaps)
+
+    reach = min(_NEIGHBOURS, max((len(gaps) - 1) // 2, 1))
+    around = np.sort([np.roll(gaps, n) for n in range(-reach, reach + 1) if n], axis=0)
+    # The third largest, so that neither jitter nor a second gap nearby sets the step.
+    step = around[max(len(around) - 3, 0)]
+    kept = np.minimum(gaps, _MOST_STEPS * step)
+    widest = int(np.argmax(gaps - kept))
+    is_complete = bool(gaps[widest] <= kept[widest] * 1.001)
+    lost = gaps > kept * 1.001
+    missing = float((gaps - step)[lost].sum())
+
+    inside = np.bincount(group, ahead * ~is_last, len(gaps))
+    arcs = np.empty(len(angles))
+    arcs[order] = (((kept + np.roll(kept, 1)) / 2 + inside) / np.bincount(group))[group]
+    if is_complete:
+        return Coverage(arcs, 0.0, period, True, 0.0)
+    start = folded[order][is_last][widest] + gaps[widest] - step[widest] / 2
+    return Coverage(arcs, start % period, period - gaps[widest] + step[widest], False, missing)
+
+
+def is_full_turn(angles: np.ndarray) -> bool:
+    """Whether the views go all the way round. A few dropped frames do not make a short scan."""
+    return coverage(angles, 2 * np.pi).length >= np.radians(355)
+
+
+def offset_weights(columns: int, center: float) -> np.ndarray:
+    """Rise from 0 to 1 across the columns that both half turns see (Wang 2002)."""
+    toward_long_side = (np.arange(columns) - center) * (1 if center < (columns - 1) / 2 else -1)
+    overlap = max(min(center, columns - 1 - center), 0.5)
+    return np.sin(np.pi / 4 * (1 + np.clip(toward_long_side / overlap, -1, 1))) ** 2
+
+
+def parker_weights(angles: np.ndarray, fan: np.ndarray, covered: Coverage) -> np.ndarray:
+    """Short-scan weights for (views, columns), over all the arc there is (Parker 1982).
+
+    The ray at fan angle g of view b is measured again at -g of view b + pi - 2 g.
+    """
+    along = np.mod(angles - covered.start, 2 * np.pi)[:, None].astype(np.float32)
+    spare, fan = covered.length - np.pi, fan.astype(np.float32)
+
+    def rise(distance: np.ndarray, width: np.ndarray) -> np.ndarray:
+        return np.sin(np.pi / 2 * np.clip(distance / np.maximum(width, 1e-9), 0, 1)) ** 2
+
+    return rise(along, spare + 2 * fan) * rise(covered.length - along, spare - 2 * fan)

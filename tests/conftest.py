@@ -1,0 +1,106 @@
+"""Fixtures for both packages.
+
+GDSBATCH_REQUIRE_GPU and GDSBATCH_REQUIRE_DATA turn the matching skips into failures.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from gdsbatch import queue
+from gdsbatch.device import choose_device, gpu_count
+from gdsbatch.engines import ENGINES
+from gdsbatch.engines.cufile import CufileEngine
+from gdsbatch.errors import InputError
+from tests.doubles import CufileDouble, GatedEngine
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def _lacking(what, reason):
+    if os.environ.get(f"GDSBATCH_REQUIRE_{what}"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            choose_device("cuda")
+        except InputError as error:
+            _lacking("GPU", str(error))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def install_engine(monkeypatch):
+    """Put an engine behind a name, with a lane of its own."""
+    monkeypatch.setattr(queue, "_lanes", dict(queue._lanes))
+
+    def install(name, engine):
+        monkeypatch.setitem(ENGINES, name, lambda: engine)
+        queue._lanes.pop(name, None)
+        return engine
+
+    return install
+
+
+@pytest.fixture
+def cufile_double(install_engine):
+    library = CufileDouble()
+    install_engine("cufile", CufileEngine(library))
+    yield library
+    assert not library.misuse
+
+
+@pytest.fixture
+def gated(install_engine):
+    engine = install_engine("posix", GatedEngine())
+    yield engine
+    engine.open_gate()
+
+
+@pytest.fixture(
+    params=[
+        "cpu-posix",
+        "cpu-cufile",
+        *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ENGINES),
+    ]
+)
+def route(request, tmp_path):
+    """The `device` and `engine` keywords. On the CPU, cuFile is the double."""
+    device, engine = request.param.split("-")
+    if request.param == "cpu-cufile":
+        request.getfixturevalue("cufile_double")
+    elif gpu_count():
+        (tmp_path / "probe").write_bytes(b"x")
+        try:
+            client = queue.Client(engine, write=False)
+            client.check(tmp_path / "probe")
+            client.close()
+        except InputError as error:
+            _lacking("GPU", str(error))
+        (tmp_path / "probe").unlink()
+    return {"device": device, "engine": engine}
+
+
+@pytest.fixture
+def data():
+    default = Path(__file__).parent.parent.parent / "shared" / "data"
+    folder = Path(os.environ.get("GDSBATCH_TEST_DATA", default))
+    if not (folder / "tooth").is_dir():
+        _lacking("DATA", f"no real scans in {folder}; set GDSBATCH_TEST_DATA")
+    return folder
