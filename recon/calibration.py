@@ -22,6 +22,8 @@ class Calibration:
     rows: range
     dark: Array
     scale: Array
+    # For each row, the pixels that have no usable flat.
+    unusable: np.ndarray
 
     def apply(self, block: Array, rows: range) -> None:
         """Turn the counts of these rows of the file into transmission, in place."""
@@ -127,4 +129,5 @@ def calibrate(selection: Selection, rows: range, reader: Reader, messages: Messa
             f"{found.saturated} detector pixels are saturated in the flats; isolated ones are "
             "interpolated, and behind larger patches the values are too low"
         )
-    return Calibration(rows, reader.device.put(dark), reader.device.put(found.scale))
+    put = reader.device.put
+    return Calibration(rows, put(dark), put(found.scale), np.isnan(found.scale).sum(axis=1))

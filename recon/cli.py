@@ -14,6 +14,8 @@ from recon import parsing
 from recon.options import (
     ALL_GROUPS,
     JOB,
+    LARGEST_SIZE,
+    MOST_VIEWS,
     RESOURCES,
     SCAN_GROUPS,
     Options,
@@ -144,12 +146,14 @@ def center(scan: str, as_json: bool, **flags: Any) -> None:
 
 
 _SIMULATED = ("center_row", "detector_roll", "pixel_size", "source_to_axis", "source_to_detector")
-_extent = click.IntRange(1, 1 << 15)
+_extent = click.IntRange(1, LARGEST_SIZE)
 
 
 @command.command(context_settings={"show_default": True})
 @click.option("-o", "--output", required=True, type=Path, metavar="SCAN", help="The .h5 to write.")
-@click.option("--views", type=click.IntRange(2, 1 << 20), default=400, help="The number of views.")
+@click.option(
+    "--views", type=click.IntRange(2, MOST_VIEWS), default=400, help="The number of views."
+)
 @click.option("--rows", type=_extent, default=64, help="The detector's height.")
 @click.option("--columns", type=_extent, default=256, help="The detector's width.")
 @click.option("--arc", type=float, metavar="DEG", help="[default: 180; 360 for cone beam]")

@@ -51,7 +51,7 @@ class Job:
         self.reader = Reader(self.device, self._options.engine, limit)
 
     def _settle_geometry(self) -> None:
-        options, self._center = self._options, self._options.center
+        self._center = self._options.center
         if self._center is None:
             self._center = locate_center(self.selection, self.reader, self._messages).center
             self.device.trim()

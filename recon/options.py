@@ -14,7 +14,8 @@ from recon import parsing
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FILTERS = ("ramp", "shepp-logan", "cosine", "hamming", "hann", "parzen")
-LARGEST_SIZE = 1 << 15
+# The most rows or columns of a detector or a slice, and the most views.
+LARGEST_SIZE, MOST_VIEWS = 1 << 15, 1 << 20
 
 JOB, INPUT, FLATS, ANGLES = "Job", "Input", "Flats", "Angles"
 INPUT_SELECTION, OUTPUT_SELECTION = "Input selection", "Output selection"

@@ -152,7 +152,9 @@ class Preparation:
                 f"{len(lost)} views ({listed(lost)}) are blank, wholly or in some rows, and are "
                 "taken as air there, which falsifies the image; leave them out with --views"
             )
-        if mended := int(damage[~is_blank].sum()):
+        # Pixels with no usable flat have had a warning of their own.
+        known = self._calibration.unusable if self._calibration else 0
+        if mended := int((damage - known)[~is_blank].sum()):
             fault = "not finite or not above the dark" if self._is_transmission else "not finite"
             messages.warn(f"{mended} pixels of the views are {fault}, and are interpolated")
         for name, count in self._step_damage.items():

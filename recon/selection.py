@@ -15,9 +15,6 @@ from recon.report import Messages, listed
 from recon.scans import Scan, with_options
 from recon.scans.stacks import Key, Stack
 
-LARGEST_DETECTOR = 1 << 15
-MOST_VIEWS = 1 << 20
-
 
 @dataclass(frozen=True)
 class Selection:
@@ -77,11 +74,6 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> Selectio
     scan = with_options(scan, {key: parsed[key] for key in parsed if key in specs(SCAN_GROUPS)})
     options = Options(**{**parsed, **scan._given})
     stack = scan._source.projections
-    if max(scan.rows, scan.columns) > LARGEST_DETECTOR or scan.views > MOST_VIEWS:
-        raise InputError(
-            f"{stack.name} is {stack.shape}; the limits are {MOST_VIEWS} views "
-            f"and {LARGEST_DETECTOR} rows and columns"
-        )
     if scan.angles is None:
         raise InputError(f"{stack.name} comes with no angles; give --angles FILE or --angles 0:180")
     messages.notes += scan._messages.notes

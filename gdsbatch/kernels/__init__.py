@@ -2,12 +2,11 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module, resources
 from typing import Any
-
-import numpy as np
 
 from gdsbatch.device import cpu_count
 
@@ -51,6 +50,14 @@ def in_threads(function: Callable[..., None], count: int, *arguments: Any) -> No
     when two threads enter it at once.
     """
     # More parts than cores evens out parts of unequal cost.
-    edges = np.linspace(0, count, min(count, 8 * cpu_count()) + 1).astype(int).tolist()
-    with ThreadPoolExecutor(cpu_count()) as pool:
-        list(pool.map(lambda a, b: function(a, b, *arguments), edges[:-1], edges[1:]))
+    parts = min(count, 4 * cpu_count())
+    edges = [count * part // parts for part in range(parts + 1)]
+    list(_threads().map(lambda a, b: function(a, b, *arguments), edges[:-1], edges[1:]))
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cpu_count(), "gdsbatch-compute")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)

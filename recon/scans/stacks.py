@@ -14,6 +14,7 @@ from gdsbatch.device import Array, Device, device_of
 from gdsbatch.errors import InputError
 from gdsbatch.fetcher import Counts
 from gdsbatch.layouts.base import File, Layout
+from recon.options import LARGEST_SIZE, MOST_VIEWS
 
 # Frames by number, then rows and columns.
 Key = tuple[np.ndarray, range, range]
@@ -37,6 +38,11 @@ class Stack:
                 f"not {data.dtype} of shape {data.shape}"
             )
         self.shape: tuple[int, ...] = (1, *data.shape)[-3:]
+        if self.shape[0] > MOST_VIEWS or max(self.shape[1:]) > LARGEST_SIZE:
+            raise InputError(
+                f"{name} is {data.shape}; the limits are {MOST_VIEWS} frames "
+                f"and {LARGEST_SIZE} rows and columns"
+            )
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -46,8 +46,19 @@ def layouts(draw):
     shape = draw(st.lists(st.integers(1, 9), min_size=1, max_size=5))
     shape[draw(st.integers(0, len(shape) - 1))] *= draw(st.sampled_from([1, 7, 150]))
     chunks = draw(st.none() | st.tuples(*(st.integers(-(-n // 6), n) for n in shape)))
-    filters = draw(st.sampled_from([{}, {}, {"compression": "gzip"}, {"shuffle": True},
-        {"compression": "gzip", "shuffle": True}, {"compression": "lzf"}, {"fletcher32": True}]))  # fmt: skip
+    filters = draw(
+        st.sampled_from(
+            [
+                {},
+                {},
+                {"compression": "gzip"},
+                {"shuffle": True},
+                {"compression": "gzip", "shuffle": True},
+                {"compression": "lzf"},
+                {"fletcher32": True},
+            ]
+        )
+    )
     options = {"chunks": chunks, **filters} if chunks else {}
     return tuple(shape), draw(st.sampled_from(TYPES)), options, draw(st.sampled_from([0, 512]))
 

@@ -1,0 +1,109 @@
+"""Timing, the disk's own rates, and the workloads' files."""
+
+import json
+import mmap
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from gdsbatch.bench import drop_from_cache
+from gdsbatch.sizes import MIB
+
+_PIECE = 16 * MIB
+# A disk-to-disk floor allows this for starting Python and CUDA.
+START_UP = 1.0
+
+# The flags of `recon simulate` for each workload. C's source is 8192 voxels from the axis.
+WORKLOADS = {
+    "P": "--views 1800 --rows 1024 --columns 2048 --center 1030.25",
+    "C": "--views 2048 --rows 2048 --columns 2048 --center 1023.5 "
+    "--pixel-size 0.1 --source-to-axis 409.6 --source-to-detector 819.2",
+}
+
+
+def say(name: str, **figures: Any) -> None:
+    """Print one result. A list of samples becomes its median, least and greatest."""
+
+    def short(value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], float):
+            return [short(f(value)) for f in (statistics.median, min, max)]
+        return float(f"{value:.4g}") if isinstance(value, float) else value
+
+    print(json.dumps({"name": name, **{k: short(v) for k, v in figures.items()}}), flush=True)
+
+
+def ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(ours, theirs, strict=True)]
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def require(condition: Any, what: str) -> None:
+    if not condition:
+        raise SystemExit(f"wrong result: {what}")
+
+
+def recon_command(*arguments: Any) -> list[str]:
+    return [sys.executable, "-m", "recon", *map(str, arguments)]
+
+
+def workload(name: str, folder: Path) -> Path:
+    path = folder / f"{name}.h5"
+    if not path.exists():
+        command = recon_command("simulate", "-o", path, *WORKLOADS[name].split())
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return path
+
+
+def remove(path: Path) -> None:
+    """Delete an output, and let the file system finish with it before the next timing."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+    os.sync()
+
+
+def _direct(descriptor: int, size: int, threads: int, write: bool) -> float:
+    buffers = [mmap.mmap(-1, _PIECE) for _ in range(threads)]
+    noise = os.urandom(_PIECE)
+    for buffer in buffers:
+        buffer.write(noise)
+    offsets = iter(range(0, size, _PIECE))
+
+    def serve(buffer: mmap.mmap) -> None:
+        for offset in offsets:
+            (os.pwritev if write else os.preadv)(descriptor, [buffer], offset)
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(serve, buffers))
+    os.fsync(descriptor)
+    elapsed = time.perf_counter() - start
+    os.close(descriptor)
+    return elapsed
+
+
+def direct_read_seconds(path: Path) -> float:
+    drop_from_cache(path)
+    return _direct(os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size, 16, False)
+
+
+def direct_write_seconds(folder: Path, size: int) -> float:
+    path = folder / "floor.bin"
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    os.posix_fallocate(descriptor, 0, size)
+    try:
+        return _direct(descriptor, size, 8, True)
+    finally:
+        remove(path)

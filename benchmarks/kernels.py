@@ -1,0 +1,88 @@
+"""P-kernel and C-kernel: the public `fbp`, from GPU memory to GPU memory."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import recon
+from benchmarks.common import ratios, require, say, seconds
+from benchmarks.peers import astra_fdk, peer
+from gdsbatch.device import Array, choose_device
+from recon.simulate import Simulation
+
+
+def _timed(work: Callable[[], Any]) -> float:
+    device = choose_device("cuda")
+    device.synchronize()
+    return seconds(lambda: (work(), device.xp.cuda.Device().synchronize()))
+
+
+def _noisy(scan: Simulation) -> Array:
+    device = choose_device("cuda")
+    frames = scan.attenuation(range(len(scan.angles)), device)
+    frames += np.float32(0.01) * device.xp.random.default_rng(0).standard_normal(frames.shape, "f4")
+    return frames
+
+
+def _difference(values: Array, expected: Array) -> float:
+    return float((((values - expected) ** 2).sum() / (expected**2).sum()) ** 0.5)
+
+
+def p_kernel(rounds: int) -> None:
+    slices, center = 128, 1030.25
+    scan = Simulation(np.arange(1800) / 10, slices, 2048, center, (slices - 1) / 2)
+    frames, xp = _noisy(scan), choose_device("cuda").xp
+    x, y = xp.meshgrid(xp.arange(2048) - 1023.5, 1023.5 - xp.arange(2048))
+    middle = xp.stack([x, y, xp.full_like(x, 0.5)], axis=-1)
+    truth = sum(
+        shape[12]
+        * (
+            (((middle - shape[:3])[..., None, :] * shape[3:12].reshape(3, 3)).sum(-1) ** 2).sum(-1)
+            < 1
+        )
+        for shape in xp.asarray(scan.shapes())
+    )
+    radius, errors = xp.hypot(x, y), {}
+    for algorithm in ("direct", "auto"):
+        run = functools.partial(recon.fbp, frames, scan.angles, center=center, algorithm=algorithm)
+        image = run()[slices // 2]
+        errors[algorithm] = [
+            float(((image - truth)[part] ** 2).mean() ** 0.5)
+            for part in (radius < 1015, (radius > 950) & (radius < 1015))
+        ]
+        uniform = xp.hypot(x - 450, y + 330) < 60
+        level = float(image[uniform].mean() / truth[uniform].mean())
+        require(abs(level - 1) < 0.005, f"a uniform region is {level} of its value")
+        # Direct back-projection is what scikit-image's iradon computes.
+        against = ratios(errors[algorithm], errors["direct"])
+        require(max(against) <= 1.1, f"the errors are {against} of direct back-projection's")
+        times = [_timed(run) / slices * 1e3 for _ in range(max(rounds, 3))]
+        say(
+            f"P-kernel {algorithm}",
+            ms_per_slice=times,
+            uniform_region=level,
+            rmse_against_direct=against[0],
+            near_the_edge=against[1],
+        )
+
+
+def c_kernel(rounds: int) -> None:
+    lengths: dict[str, Any] = {"pixel_size": 2, "source_to_axis": 4096, "source_to_detector": 8192}
+    scan = Simulation(np.arange(1024) * 360 / 1024, 1024, 1024, 511.5, 511.5, **lengths)
+    frames = _noisy(scan)
+    run = functools.partial(recon.fbp, frames, scan.angles, center=511.5, **lengths)
+    ours = run()
+    error = _difference(ours, run(algorithm="direct"))
+    require(error < 1e-3, f"half precision is {error} from float32")
+    say("C-kernel float32", seconds=_timed(lambda: run(algorithm="direct")), half_differs_by=error)
+    astra = peer("astra")
+    theirs = astra and astra_fdk(astra, frames, scan.angles, 4096, 2)
+    if theirs:
+        inside = np.s_[128:-128, 150:-150, 150:-150]
+        say("C-kernel against ASTRA", difference=_difference(ours[inside], theirs()[inside]))
+    del ours
+    pairs = [(_timed(run), _timed(theirs) if theirs else np.nan) for _ in range(rounds)]
+    own, other = map(list, zip(*pairs, strict=True))
+    say("C-kernel", seconds=own, astra_seconds=other, times_astra=ratios(other, own))
