@@ -14,7 +14,7 @@ from gdsbatch.device import Array, Device
 from gdsbatch.engines import choose_engine
 from gdsbatch.engines.base import Buffer
 from gdsbatch.errors import StorageError, reported_as
-from gdsbatch.outputs.base import SliceMap, sync
+from gdsbatch.outputs.base import SliceMap, sync, write_back
 from gdsbatch.queue import Client, Transfer
 from gdsbatch.sizes import BLOCK, MIB, round_down, round_up
 from gdsbatch.staging import Staging
@@ -166,6 +166,11 @@ class Writer:
             for client, transfers in ((self._client, blocks), (self._edges, edges)):
                 if transfers and not self._error:
                     client.run(load.buffer, transfers)
+            # cuFile's batches in compatibility mode ignore O_DIRECT. Left alone, their dirty pages
+            # would pile up until the flush.
+            for path, offset, size, *_ in blocks if self.engine.name != "posix" else ():
+                with reported_as(StorageError, f"write {size} bytes at offset {offset} of {path}"):
+                    write_back(path, offset, size)
         except BaseException as error:
             self._error = self._error or error
         finally:

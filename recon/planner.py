@@ -17,8 +17,8 @@ from recon.stages import cut, rows_held
 
 # What the allocator's rounding and fragments, and small tables, may take of the limit.
 _USABLE = 0.92
-# Computing should leave this much of the limit for reading ahead, if it can.
-_COMPUTING_SHARE = 0.6
+# The shares of the limit that computing should keep within, to leave room for reading and writing.
+_ROOMY, _TIGHT = 0.6, 0.78
 _THICKEST_SLAB = 1024 * MIB
 _LARGEST_BLOCK = 256 * MIB
 
@@ -67,10 +67,13 @@ class Planner:
 
     def plan(self, limit: int) -> Plan:
         once = list(self._reading_once())
-        roomy = (c for c in once if self._computing(c) <= _COMPUTING_SHARE * limit and c.block > 1)
-        for choice in itertools.chain(roomy, once, self._reading_again(limit)):
-            if self._least_limit(choice) <= limit:
-                return self._build(choice, limit, self._least_limit(once[-1]))
+        is_cone = self._geometry.source is not None
+        # A thinner slab costs cone beam more than it gains from reading further ahead.
+        tiers = [(once, _TIGHT if is_cone else _ROOMY), (once, 1)]
+        for choices, share in [*tiers, *((self._reading_again(limit), s) for s in (_TIGHT, 1))]:
+            for choice in choices:
+                if self._computing(choice) <= share * limit and self._least_limit(choice) <= limit:
+                    return self._build(choice, limit, self._least_limit(once[-1]))
         least = min(map(self._least_limit, [once[-1], *self._reading_again(0)]))
         raise limit_too_small(limit, least, f"reconstructing {self._preparation.selection.name}")
 

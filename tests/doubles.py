@@ -28,7 +28,8 @@ class CufileDouble:
     """
 
     _batch = np.dtype(
-        [("dev_ptr_base", "i8"), ("file_offset", "i8"), ("dev_ptr_offset", "i8"), ("size_", "u8")]
+        [("dev_ptr_base", "i8"), ("file_offset", "i8"), ("dev_ptr_offset", "i8"), ("size_", "u8")],
+        align=True,
     )
     io_params_dtype = np.dtype(
         [

@@ -97,6 +97,18 @@ def reserve(path: Path, size: int) -> None:
         os.close(descriptor)
 
 
+def write_back(path: Path, offset: int, size: int) -> None:
+    """Wait until a range has left the page cache's dirty pages. That does not make it durable."""
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        if _libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), 7):
+            number = ctypes.get_errno()
+            if number != errno.ENOSYS:
+                raise OSError(number, os.strerror(number))
+    finally:
+        os.close(descriptor)
+
+
 def sync(path: Path) -> None:
     """Make a file's contents, or a folder's names, durable."""
     descriptor = os.open(path, os.O_RDONLY)

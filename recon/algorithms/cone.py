@@ -11,7 +11,7 @@ from recon.geometry import Geometry
 # The shape of cone_fast.cu's tiles, and of its shared memory.
 TILE_DEPTH, _TILE_SIDE = 32, 16
 _MOST_VIEWS, _HALF_SUM = 128, 8
-_SHARED_BYTES = 3 * 56 * 40 * 8 + _MOST_VIEWS * 48
+_SHARED_BYTES = 3 * 56 * 40 * 8 + _MOST_VIEWS * 64
 
 
 class Cone(Algorithm):
@@ -126,10 +126,10 @@ class FastCone(Cone):
 
     @property
     def _pitch(self) -> int:
-        return round_up(len(self.filter.columns) + 2, 2)
+        return round_up(len(self.filter.columns) + 4, 2)
 
     def _copy_bytes(self, sizes: Sizes) -> int:
-        return 8 * (sizes.band + 3) * self._pitch
+        return 8 * (sizes.band + 5) * self._pitch
 
     def allocate(self, sizes: Sizes) -> None:
         super().allocate(sizes)
@@ -150,7 +150,7 @@ class FastCone(Cone):
         corner: tuple[int, ...],
         out: Array,
     ) -> None:
-        texels = len(rows) + 3, self._pitch
+        texels = len(rows) + 5, self._pitch
         grid = blocks_for(self._pitch, 128), blocks_for(texels[0], 8), len(part)
         source = band, self._texels, self._largest, *band.shape, rows[0], rows[-1], part.start
         launch("recon.kernels", "cone_fast.cu:make_texels", grid, (128,), *source, *texels)

@@ -17,7 +17,8 @@ constexpr int SIDE = 16, DEPTH = 32, THREADS = SIDE * SIDE;
 constexpr int PITCH = 40, FOOT_ROWS = 56, STAGES = 3;
 // Sums are kept in halves over this many views, then added to floats.
 constexpr int HALF_SUM = 8;
-// The texels start this far before the band's first row and column.
+// The texels start this far before the band's first row and column. Their last row and last two
+// columns are zero, and stand in for everything outside.
 constexpr int BORDER = 2;
 // Rows are fixed-point numbers whose fraction's top 10 bits fall on a half's mantissa. As a
 // subnormal half, that is the fraction times 2^-14, which the texels' steps make up for.
@@ -61,19 +62,27 @@ extern "C" __global__ void make_texels(
     }
 }
 
-// One view as a tile sees it. Positions are on the detector; `column` and `row` are the
-// footprint's corner. `rows` is 0 where it misses the texels, and -1 where it is too large.
+// One view as a tile sees it: w (column, row, 1) for the voxel (x, y) from the tile's corner, with
+// column and row counted from the footprint's corner, which is at texel (`column`, `row`).
+// It is neither staged nor read directly where the footprint misses the texels.
 struct alignas(16) View {
     float ux, uy, u1, vx, vy, v1, wx, wy, w1, vz;
-    short column, row, columns, rows;
+    int is_staged, is_direct;
+    int column, row, columns, rows;
 };
 
-__device__ __forceinline__ void copy_ahead(void* target, const void* source, bool is_inside) {
+// Shared memory is addressed by number: with pointers, each address costs one more instruction.
+__device__ __forceinline__ uint2 load_texel(unsigned address) {
+    uint2 texel;
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(texel.x), "=r"(texel.y) : "r"(address));
+    return texel;
+}
+
+__device__ __forceinline__ void copy_ahead(unsigned target, const void* source) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-        unsigned(__cvta_generic_to_shared(target))), "l"(source), "r"(is_inside ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 #else
-    *(uint4*)target = is_inside ? *(const uint4*)source : make_uint4(0, 0, 0, 0);
+    *(uint4*)__cvta_shared_to_generic(target) = *(const uint4*)source;
 #endif
 }
 
@@ -94,27 +103,28 @@ __device__ __forceinline__ __half2 as_halves(unsigned bits) { return *(const __h
 
 __device__ View place(const float4* matrix, float x0, float y0, float z0, int top, int rows, int pitch) {
     const float4 a = matrix[0], b = matrix[1], c = matrix[2];
-    View view{a.x, a.y, a.w, b.x, b.y, b.w + b.z * z0, c.x, c.y, c.w, b.z, 0, 0, 0, 0};
-    float u_low = 1e30f, u_high = -1e30f, v_low = 1e30f, v_high = -1e30f, nearest = 1e30f;
+    const float u1 = a.x * x0 + a.y * y0 + a.w, v1 = b.x * x0 + b.y * y0 + b.z * z0 + b.w;
+    const float w1 = c.x * x0 + c.y * y0 + c.w;
+    float u_low = 1e9f, u_high = -1e9f, v_low = 1e9f, v_high = -1e9f, nearest = 1e9f;
     for (int corner = 0; corner < 4; ++corner) {
-        const float x = x0 + (corner & 1) * (SIDE - 1), y = y0 + (corner >> 1) * (SIDE - 1);
-        const float w = c.x * x + c.y * y + c.w;
-        const float u = (a.x * x + a.y * y + a.w) / w, v = (b.x * x + b.y * y + view.v1) / w;
+        const float x = (corner & 1) * (SIDE - 1), y = (corner >> 1) * (SIDE - 1), w = c.x * x + c.y * y + w1;
+        const float u = (a.x * x + a.y * y + u1) / w, v = (b.x * x + b.y * y + v1) / w;
         const float v_end = v + (DEPTH - 1) * b.z / w;
         u_low = fminf(u_low, u), u_high = fmaxf(u_high, u), nearest = fminf(nearest, w);
         v_low = fminf(v_low, fminf(v, v_end)), v_high = fmaxf(v_high, fmaxf(v, v_end));
     }
     // The allowance covers rounding. Copies are of two texels, so the corner's column is even.
-    const float column = 2 * floorf((u_low - 0.05f) / 2), row = floorf(v_low - 0.05f);
+    float column = 2 * floorf((u_low - 0.05f) / 2), row = floorf(v_low - 0.05f);
     const float columns = floorf(u_high + 0.05f) + 1 - column, lines = floorf(v_high + 0.05f) + 1 - row;
-    if (nearest > 0 && (column + columns <= -BORDER || column >= pitch - BORDER || row + lines <= top || row >= top + rows)) {
-        return view;
-    }
+    const bool misses = nearest > 0 && (column + columns <= -BORDER || column >= pitch - BORDER ||
+                                        row + lines <= top || row >= top + rows);
     // Very near the source, the weight would also overflow a half.
-    const bool fits = nearest > 1.0f / 32 && columns <= PITCH && lines <= FOOT_ROWS && column < 32000 && row < 32000;
-    view.rows = fits ? lines : -1;
-    if (fits) view.column = column, view.row = row, view.columns = columns;
-    return view;
+    const bool is_staged = !misses && nearest > 1.0f / 32 && columns <= PITCH && lines <= FOOT_ROWS;
+    if (!is_staged) column = row = 0;
+    return {a.x - column * c.x, a.y - column * c.y, u1 - column * w1,
+            b.x - row * c.x, b.y - row * c.y, v1 - row * w1, c.x, c.y, w1, b.z,
+            is_staged, !is_staged && !misses,
+            int(column) + BORDER, int(row) - top, is_staged ? int(columns) : 0, is_staged ? int(lines) : 0};
 }
 
 // `matrices` and `volume` are as in cone.cu, for the views whose texels are given: at most
@@ -123,87 +133,89 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
     const uint2* __restrict__ texels, float* __restrict__ volume, const float4* __restrict__ matrices,
     const float* largest, long long view_count, long long first, long long texel_rows, long long texel_pitch,
     long long x0, long long y0, long long z0, long long breadth, long long height, long long depth) {
+    constexpr unsigned ROW_BYTES = PITCH * sizeof(uint2), STAGE_BYTES = FOOT_ROWS * ROW_BYTES;
     extern __shared__ uint4 shared[];
-    uint2* footprints = (uint2*)shared;
-    View* placed = (View*)(footprints + STAGES * FOOT_ROWS * PITCH);
+    View* placed = (View*)((char*)shared + STAGES * STAGE_BYTES);
     const int views = view_count, top = first - BORDER, rows = texel_rows, pitch = texel_pitch;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int tile_x = (x0 / SIDE + blockIdx.x) * SIDE, tile_y = (y0 / SIDE + blockIdx.y) * SIDE;
     const int tile_z = (z0 / DEPTH + blockIdx.z) * DEPTH;
     // A half-warp, which shares a cycle of shared memory, is a square of 4 x 4.
-    const int i = tile_x + warp % 2 * 8 + lane / 16 * 4 + lane % 4, j = tile_y + warp / 2 * 4 + lane / 4 % 4;
-    const float x = i, y = j;
+    const float x = warp % 2 * 8 + lane / 16 * 4 + lane % 4, y = warp / 2 * 4 + lane / 4 % 4;
     if (threadIdx.x < views) {
         placed[threadIdx.x] = place(matrices + 3 * threadIdx.x, tile_x, tile_y, tile_z, top, rows, pitch);
     }
     __syncthreads();
 
+    // The empty asm keeps the compiler from working this address out again at every use.
+    unsigned footprints = __cvta_generic_to_shared(shared);
+    asm("" : "+r"(footprints));
     constexpr int ACROSS = PITCH / 2, DOWN = THREADS / ACROSS;
-    const int my_column = threadIdx.x % ACROSS * 2, my_row = threadIdx.x < ACROSS * DOWN ? threadIdx.x / ACROSS : FOOT_ROWS;
-    auto fetch = [&](int number, int stage) {
+    const int my_column = threadIdx.x < ACROSS * DOWN ? threadIdx.x % ACROSS * 2 : PITCH, my_row = threadIdx.x / ACROSS;
+    const unsigned my_place = footprints + my_row * ROW_BYTES + my_column * sizeof(uint2);
+    auto fetch = [&](int number, unsigned stage) {
         if (number < views) {
-            const short4 foot = *(const short4*)&placed[number].column;
-            const int column = foot.x + BORDER + my_column, row = foot.y - top + my_row;
+            const int4 foot = *(const int4*)&placed[number].column;
             const int wanted = my_column < foot.z ? foot.w - my_row : 0;
-            const unsigned rows_there = unsigned(column) < unsigned(pitch) ? rows : 0;
-            const int index = (number * rows + row) * pitch + column;
-            uint2* target = footprints + (stage * FOOT_ROWS + my_row) * PITCH + my_column;
+            // Unsigned, so that what lies before the texels is sent to their zeros too.
+            const unsigned column = number * rows * pitch + min(unsigned(foot.x + my_column), unsigned(pitch - 2));
 #pragma unroll
             for (int r = 0; r < FOOT_ROWS; r += DOWN) {
-                const bool is_inside = unsigned(row + r) < rows_there;
-                if (r < wanted) copy_ahead(target + r * PITCH, texels + (is_inside ? index + r * pitch : 0), is_inside);
+                const unsigned row = min(unsigned(foot.y + my_row + r), unsigned(rows - 1));
+                if (r < wanted) copy_ahead(my_place + stage + r * ROW_BYTES, texels + (column + row * pitch));
             }
         }
         end_copies();
     };
-    for (int number = 0; number < STAGES - 1; ++number) fetch(number, number);
+    for (int number = 0; number < STAGES - 1; ++number) fetch(number, number * STAGE_BYTES);
 
     float sum[DEPTH] = {};
-    int stage = 0;
+    unsigned stage = 0, spent = (STAGES - 1) * STAGE_BYTES;
     for (int group = 0; group < views; group += HALF_SUM) {
         __half2 recent[DEPTH];
 #pragma unroll
         for (int k = 0; k < DEPTH; ++k) recent[k] = as_halves(0);
 #pragma unroll 1
         for (int number = group; number < min(group + HALF_SUM, views); ++number) {
-            await_oldest_copies();
-            fetch(number + STAGES - 1, stage == 0 ? STAGES - 1 : stage - 1);
             const View view = placed[number];
-            const uint2* footprint = footprints + stage * FOOT_ROWS * PITCH;
-            stage = stage == STAGES - 1 ? 0 : stage + 1;
-            const float inverse = __fdividef(1, view.wx * x + view.wy * y + view.w1), weight = inverse * inverse;
-            const float u = (view.ux * x + view.uy * y + view.u1) * inverse;
-            const float v = (view.vx * x + view.vy * y + view.v1) * inverse, slope = view.vz * inverse;
-            const float whole = floorf(u), right = (u - whole) * weight, left = weight - right;
-            if (view.rows > 0) {
+            const float inverse = __fdividef(1, fmaf(view.wx, x, fmaf(view.wy, y, view.w1)));
+            const float u = fmaf(view.ux, x, fmaf(view.uy, y, view.u1)) * inverse;
+            const float v = fmaf(view.vx, x, fmaf(view.vy, y, view.v1)) * inverse, slope = view.vz * inverse;
+            const float whole = floorf(u), weight = inverse * inverse;
+            const float right = (u - whole) * weight, left = weight - right;
+            await_oldest_copies();
+            fetch(number + STAGES - 1, spent);
+            if (view.is_staged) {
                 const __half2 weights = __floats2half2_rn(left, right);
-                const uint2* column = footprint + (int(whole) - view.column);
+                const unsigned column = footprints + stage + int(whole) * int(sizeof(uint2));
                 // Half a unit of the 10 bits that are used turns their truncation into rounding.
-                unsigned at = __float2uint_rn((v - view.row) * FIXED_ONE) + (1u << 15);
+                unsigned at = __float2uint_rn(v * FIXED_ONE) + (1u << 15);
                 const int step = __float2int_rn(slope * FIXED_ONE);
 #pragma unroll
                 for (int k = 0; k < DEPTH; ++k, at += step) {
-                    const uint2 texel = column[(at >> 26) * PITCH];
+                    const uint2 texel = load_texel(column + (at >> 26) * ROW_BYTES);
                     const __half2 fraction = __high2half2(as_halves(at & 0x03ff0000));
                     const __half2 value = __hfma2(fraction, as_halves(texel.y), as_halves(texel.x));
                     recent[k] = __hfma2(value, weights, recent[k]);
                 }
-            } else if (view.rows < 0 && inverse > 0 && whole >= -BORDER && whole < pitch - BORDER) {
+            } else if (view.is_direct && inverse > 0 && whole >= -BORDER && whole < pitch - BORDER) {
                 const uint2* column = texels + number * rows * pitch + int(whole) + BORDER;
 #pragma unroll
                 for (int k = 0; k < DEPTH; ++k) {
                     const float at = v + k * slope, row = floorf(at), fraction = (at - row) / STEP_GAIN;
-                    if (!(row >= top && row < top + rows)) continue;
-                    const uint2 texel = column[(int(row) - top) * pitch];
+                    const uint2 texel = column[min(unsigned(int(row) - top), unsigned(rows - 1)) * pitch];
                     const float2 here = __half22float2(as_halves(texel.x)), step = __half22float2(as_halves(texel.y));
                     sum[k] += left * (here.x + fraction * step.x) + right * (here.y + fraction * step.y);
                 }
             }
+            spent = stage;
+            stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
         }
 #pragma unroll
         for (int k = 0; k < DEPTH; ++k) sum[k] += __low2float(recent[k]) + __high2float(recent[k]);
     }
 
+    const int i = tile_x + int(x), j = tile_y + int(y);
     if (i < x0 || i >= x0 + breadth || j < y0 || j >= y0 + height) return;
     const float unscale = 1 / scale_for(*largest);
     const long long area = height * breadth;

@@ -63,21 +63,20 @@ __device__ __forceinline__ void gather(
         for (int k0 = ceilf(low); k0 <= last; k0 += CHUNK) {
             const int k = k0 + lane % CHUNK;
             __syncwarp();
-            if (k <= last) {
-                const int index = k < 0 ? k + p.length : k;
-                float2 turn;
-                __sincosf(k * line.phase, &turn.y, &turn.x);
-                const float2 factor = times(p.response[index], turn);
-                const long long pitch = (long long)p.views * p.length;
-                const float2* sample = p.spectra + (long long)line.view * p.length + index;
+            // Samples past the last are staged as zeros, so that they can be summed in fours.
+            const int index = k > last ? 0 : k < 0 ? k + p.length : k, pairs = k > last ? 0 : p.pairs;
+            float2 turn;
+            __sincosf(k * line.phase, &turn.y, &turn.x);
+            const float2 factor = times(p.response[index], turn);
+            const long long pitch = (long long)p.views * p.length;
+            const float2* sample = p.spectra + (long long)line.view * p.length + index;
 #pragma unroll
-                for (int i = 0; i < PAIRS / 4; ++i) {
-                    const int quad = lane / CHUNK + 2 * i;
-                    const float2 zero = make_float2(0, 0);
-                    const float2 a = times(factor, 2 * quad < p.pairs ? __ldg(sample + 2 * quad * pitch) : zero);
-                    const float2 b = times(factor, 2 * quad + 1 < p.pairs ? __ldg(sample + (2 * quad + 1) * pitch) : zero);
-                    stage[lane % CHUNK][quad] = make_float4(a.x, a.y, b.x, b.y);
-                }
+            for (int i = 0; i < PAIRS / 4; ++i) {
+                const int quad = lane / CHUNK + 2 * i;
+                const float2 zero = make_float2(0, 0);
+                const float2 a = times(factor, 2 * quad < pairs ? __ldg(sample + 2 * quad * pitch) : zero);
+                const float2 b = times(factor, 2 * quad + 1 < pairs ? __ldg(sample + (2 * quad + 1) * pitch) : zero);
+                stage[lane % CHUNK][quad] = make_float4(a.x, a.y, b.x, b.y);
             }
             __syncwarp();
             // Positions reach thousands, so the offset from the tile is taken in double.
@@ -86,10 +85,11 @@ __device__ __forceinline__ void gather(
             const int samples = min(CHUNK, last - k0 + 1);
 #pragma unroll
             for (int s = 0; s < CHUNK; ++s) {
-                if (s >= samples) break;
+                if (s % 4 == 0 && s >= samples) break;
                 const float dx = dx0 + s * step_x, dy = dy0 + s * step_y;
                 const float a = 1 - dx * dx, b = 1 - dy * dy;
-                const float w = fminf(a, b) > 0 ? exp2f(exponent * (root(a) + root(b) - 2)) : 0;
+                // Out of reach a root is NaN, which saturates to zero.
+                const float w = __saturatef(exp2f(fmaf(exponent, root(a) + root(b), -2 * exponent)));
 #pragma unroll
                 for (int quad = 0; quad < PAIRS / 2; ++quad) {
                     const float4 value = stage[s][quad];
@@ -104,7 +104,7 @@ __device__ __forceinline__ void gather(
 }
 
 // `core` is the half-width of the square around the origin in which blocks share tiles.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) grid_spectra(
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) grid_spectra(
     const float2* spectra, float2* grids, const float2* response, const Line* lines,
     const int* before, long long pairs, long long views, long long length, long long bins,
     long long grid_size, long long core_size, float beta) {

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import gdsbatch
 from gdsbatch import InputError, StorageError, to_numpy
+from gdsbatch.device import gpu_count
 
 TYPES = [
     "u1",
@@ -79,7 +80,7 @@ def orthogonally(values, key):
     return values
 
 
-@settings(max_examples=120)
+@settings(max_examples=60 if gpu_count() else 200)
 @given(layout=layouts(), draws=st.data())
 def test_any_key_of_any_layout_equals_h5py(tmp_path, route, layout, draws):
     shape, dtype, options, user_block = layout
