@@ -69,7 +69,9 @@ def test_every_voxel_equals_a_plain_fbp_with_the_stated_padding(device, columns,
         # Fourier leaves out only what linear interpolation aliases, which a smooth filter hides,
         # unless the rows end in a step.
         direct = recon.fbp(rows, angles, algorithm="direct", filter="parzen", **options)
-        assert relative_error(recon.fbp(rows, angles, filter="parzen", **options), direct) < (4e-3 if pad else 0.012)
+        assert relative_error(recon.fbp(rows, angles, filter="parzen", **options), direct) < (
+            4e-3 if pad else 0.012
+        )
 
 
 @pytest.mark.parametrize("size", [64, 65])
