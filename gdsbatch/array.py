@@ -4,7 +4,7 @@ import math
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from gdsbatch.errors import InputError
 from gdsbatch.fetcher import Counts, Fetcher, finish, staging_for
 from gdsbatch.layouts import open_layout
 from gdsbatch.layouts.base import Layout
+from gdsbatch.layouts.flat import Raw
 from gdsbatch.layouts.selection import select
 from gdsbatch.sizes import MIB, format_size, limit_too_small
 from gdsbatch.window import Slab, Window, chunk_bytes
@@ -88,8 +89,8 @@ class DiskArray:
 
     @property
     def engine(self) -> str:
-        """The engine that reads the bytes, or `h5py` where only that library can."""
-        return "h5py" if self._layout.fallback else self._fetcher.engine.name
+        """The engine that reads the bytes, or the format's library where only that can."""
+        return self._layout.fallback.library if self._layout.fallback else self._fetcher.engine.name
 
     @property
     def stats(self) -> Counts:
@@ -204,17 +205,21 @@ def open(
     path: str | os.PathLike[str],
     dataset: str | None = None,
     *,
+    raw_shape: Sequence[int] | None = None,
+    raw_dtype: Any = None,
+    raw_offset: int = 0,
     device: str = "auto",
     engine: str = "auto",
     memory_limit: int | str | None = None,
 ) -> DiskArray:
-    """Open an HDF5 dataset for reading into GPU memory, or host memory on the CPU.
+    """Open an array for reading into GPU memory, or host memory on the CPU.
 
+    `path` is an HDF5, TIFF, `.npy`, MRC or raw file, a Zarr store, or a folder or pattern of TIFFs.
     `dataset` defaults to `/exchange/data`, or to the file's only dataset. `memory_limit` bounds
     the staging and the results that have been read ahead.
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of a file, not {type(path).__name__}")
-    layout = open_layout(Path(path), dataset)
+    layout = open_layout(Path(path), dataset, Raw.of(raw_shape, raw_dtype, raw_offset))
     chosen = choose_device(device)
     return DiskArray(layout, chosen, engine, chosen.memory_limit(memory_limit))

@@ -1,7 +1,10 @@
 """What both commands share: messages on standard error, and exit codes."""
 
+import os
 import signal
 import sys
+import threading
+import time
 from typing import NoReturn
 
 import click
@@ -9,14 +12,33 @@ import click
 from gdsbatch.errors import Error, InputError, cause
 
 HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+# A stop is orderly for this long. After that the process just ends, which outputs also survive.
+_GRACE_SECONDS = 0.9
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Stopped(BaseException):
-    """A signal asked the program to stop. Unwinding removes what it had begun."""
+    """A signal asked the program to stop. Unwinding records what is finished."""
 
 
 def _stop(number: int, _: object) -> NoReturn:
+    for each in _SIGNALS:
+        signal.signal(each, lambda *_: None)
     raise _Stopped(number)
+
+
+def _leave(number: int) -> NoReturn:
+    """End at once, without waiting for threads or freeing memory piece by piece."""
+    os.write(2, f"stopped by {signal.Signals(number).name}\n".encode())
+    os._exit(128 + number)
+
+
+def _watch(signals: int) -> None:
+    """Python runs a handler only between two steps of the main thread, which may be stuck."""
+    while (number := os.read(signals, 1)[0]) not in _SIGNALS:
+        pass
+    time.sleep(_GRACE_SECONDS)
+    _leave(number)
 
 
 def warn(message: str) -> None:
@@ -25,13 +47,17 @@ def warn(message: str) -> None:
 
 def run(command: click.Command, name: str) -> NoReturn:
     """Exit with 0 when done, 1 for a failure, 2 for bad input, and 128 + N for signal N."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.set_wakeup_fd(writing)
+    threading.Thread(target=_watch, args=(reading,), name="gdsbatch-stop", daemon=True).start()
     try:
+        for number in _SIGNALS:
+            signal.signal(number, _stop)
         command(prog_name=name)
     except _Stopped as stopped:
-        print(f"stopped by {signal.Signals(stopped.args[0]).name}", file=sys.stderr)
-        sys.exit(128 + stopped.args[0])
+        sys.stdout.flush()
+        _leave(stopped.args[0])
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

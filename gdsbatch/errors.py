@@ -30,3 +30,14 @@ def reported_as(kind: type[Error], action: str) -> Iterator[None]:
         raise
     except OSError as error:
         raise kind(f"cannot {action}: {cause(error)}") from error
+
+
+@contextmanager
+def unreadable(path: object, kind: str) -> Iterator[None]:
+    """Report whatever a format's library raises for a damaged file as bad input."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot read {path} as {kind}: {cause(error)}") from error

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from gdsbatch.coalesce import Limits, Parts, Plan
 from gdsbatch.device import Device
+from gdsbatch.display import html_table
 from gdsbatch.engines import choose_engine
 from gdsbatch.engines.base import Buffer
 from gdsbatch.errors import InputError
 from gdsbatch.layouts.base import File
 from gdsbatch.queue import Client, Transfer
-from gdsbatch.sizes import BLOCK, MIB, round_down, round_up
+from gdsbatch.sizes import BLOCK, MIB, format_size, round_down, round_up
 from gdsbatch.staging import Staging
 
 _STAGING_SHARE = 16
@@ -40,6 +41,15 @@ class Counts:
             self.transfers + other.transfers,
             self.bytes_read + other.bytes_read,
         )
+
+    def _repr_html_(self) -> str:
+        rows = [
+            ("requests", f"{self.requests:,}"),
+            ("transfers", f"{self.transfers:,}"),
+            ("bytes read", format_size(self.bytes_read)),
+            ("mean transfer", format_size(self.bytes_read / max(self.transfers, 1))),
+        ]
+        return html_table("Reads", rows)
 
 
 def staging_for(limit: int, whole: int = 0) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,10 @@ class Mount(NamedTuple):
 def nearest_existing(path: Path) -> Path:
     path = path.resolve()
     return next(place for place in (path, *path.parents) if place.exists())
+
+
+def free_space(path: Path) -> int:
+    return shutil.disk_usage(nearest_existing(path)).free
 
 
 def mount_of(path: Path) -> Mount:

@@ -1,34 +1,30 @@
 """An output's life: checked, built under `OUT.partial`, and renamed only when it is whole."""
 
-import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from gdsbatch.durable import TEMPORARY, sync
 from gdsbatch.errors import InputError, StorageError, reported_as
-from gdsbatch.mounts import nearest_existing
+from gdsbatch.journal import Journal
+from gdsbatch.locks import Lock, Permit, revoke
+from gdsbatch.mounts import free_space, nearest_existing
 from gdsbatch.outputs import format_for
-from gdsbatch.outputs.base import Description, SliceMap, sync
+from gdsbatch.outputs.base import Description, SliceMap
 from gdsbatch.sizes import format_size
+
+# How long a write by another process may take before that process is taken to be frozen.
+FROZEN_SECONDS = 5.0
 
 
 class Output:
-    """Making one checks that the output can be written, and changes nothing.
-
-    `inputs` are files that must survive. `is_part` says that the volume is a selection of slices.
-    """
+    """Making one checks the path, and changes nothing. `inputs` are files that must survive."""
 
     def __init__(
-        self,
-        path: str | os.PathLike[str],
-        volume: Description,
-        *,
-        overwrite: bool,
-        inputs: Iterable[Path] = (),
-        is_part: bool = False,
+        self, path: str | os.PathLike[str], *, overwrite: bool, inputs: Iterable[Path] = ()
     ) -> None:
         self._format = format_for(path)
         self.path = Path(path).resolve()
@@ -37,146 +33,203 @@ class Output:
                 f"{self.path} is a mount point or holds the working folder, so it cannot be "
                 "replaced; name a new folder inside it"
             )
-        self.partial, self._replaced, self._lock_path = (
-            self.path.with_name(self.path.name + suffix)
-            for suffix in (".partial", ".replaced", ".lock")
-        )
-        self.space = self._format.space(volume)
-        self._volume, self._overwrite, self._is_part = volume, overwrite, is_part
-        self._lock: int | None = None
+        self.partial, self.journal_path = self._beside(".partial"), self._beside(".journal")
+        self._replaced, self._permit_path = self._beside(".replaced"), self._beside(".workers")
+        self._lock = Lock(self._beside(".lock"))
+        self._overwrite = overwrite
         with reported_as(InputError, f"write {self.path}"):
-            for source in inputs:
-                if any(
-                    place.exists() and place.samefile(source) for place in (self.path, self.partial)
-                ):
-                    raise InputError(f"{path} would replace the input {source}; choose another -o")
-            self._check_existing()
+            for place in filter(Path.exists, (self.path, self.partial)):
+                for source in inputs:
+                    if place.samefile(source) or source.is_relative_to(place):
+                        raise InputError(
+                            f"{path} would replace the input {source}; choose another -o"
+                        )
 
-    def check_space(self) -> None:
-        folder = nearest_existing(self.path.parent)
-        if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-            raise InputError(f"cannot write {self.path}: no permission to create files in {folder}")
-        free = shutil.disk_usage(folder).free
-        if free < self.space:
-            raise InputError(
-                f"{self.path} needs {format_size(self.space)}, but its disk has only "
-                f"{format_size(free)} free"
-            )
+    def _beside(self, suffix: str) -> Path:
+        return self.path.with_name(self.path.name + suffix)
 
-    def create(self) -> SliceMap:
-        """Take the output for this process, and lay out `OUT.partial`."""
-        with reported_as(InputError, f"write {self.path}"):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._take_lock()
-            try:
-                self._finish_interrupted_swap()
-                self._check_existing()
-                self._remove(self.partial)
-                self.check_space()
-            except BaseException:
-                self._release_lock()
-                raise
-            try:
-                return self._format.lay_out(self.partial, self._volume)
-            except BaseException:
-                self.discard()
-                raise
+    def record(self) -> dict[str, Any] | None:
+        """The record of the published output, if there is one that this program wrote."""
+        with reported_as(InputError, f"read {self.path}"):
+            return self._format.read_record(self.path)
 
-    def publish(self) -> None:
-        """Give the flushed partial its name. If that fails, the partial is kept."""
-        try:
-            with reported_as(StorageError, f"rename the finished {self.partial} to {self.path}"):
-                try:
-                    self._check_existing()
-                except InputError as error:
-                    raise StorageError(f"{error}. The new volume is in {self.partial}") from error
-                sync(self.partial)
-                if self._format.is_folder and self.path.exists():
-                    self.path.rename(self._replaced)
-                self.partial.replace(self.path)
-                sync(self.path.parent)
-                self._finish_interrupted_swap()
-        finally:
-            self._release_lock()
-
-    def discard(self) -> None:
-        if self._lock is not None:
-            with suppress(OSError, InputError):
-                self._remove(self.partial)
-            self._release_lock()
-
-    def _check_existing(self) -> None:
+    def check_replaceable(self, part: range | None = None) -> None:
+        """`part` is the slices to be written, if they are a selection from a larger volume."""
         if not self.path.exists():
             return
         if self.path.is_dir() != self._format.is_folder:
             kind = "a folder" if self.path.is_dir() else "a file"
             raise InputError(f"{self.path} exists and is {kind}; choose another -o")
-        if self.path.is_dir() and not any(self.path.iterdir()):
-            return
-        self._check_all_ours(self.path)
+        with reported_as(InputError, f"write {self.path}"):
+            if self.path.is_dir() and not self._own_contents(self.path):
+                return
         if not self._overwrite:
             raise InputError(
                 f"{self.path} exists; replace it with --overwrite, or choose another -o"
             )
-        if self._is_part and (record := self._format.read_record(self.path)):
+        if part and (record := self.record()):
             old = range(record["first_slice"], record["first_slice"] + record["shape"][0])
-            first, count = self._volume.first_slice, self._volume.shape[0]
-            if count < len(old) and first in old and first + count - 1 in old:
+            if len(part) < len(old) and part[0] in old and part[-1] in old:
                 raise InputError(
                     f"{self.path} holds slices {old.start}:{old.stop}, and replacing it with "
-                    f"slices {first}:{first + count} would lose the rest; choose another -o"
+                    f"slices {part.start}:{part.stop} would lose the rest; choose another -o"
                 )
 
-    def _check_all_ours(self, path: Path) -> None:
-        if not path.is_dir():
-            return
-        record = self._format.read_record(path)
-        ours = self._format.own_names(record) if record else set()
-        if foreign := sorted(set(os.listdir(path)) - ours):
+    def space(self, volume: Description) -> int:
+        return self._format.space(volume)
+
+    def check_space(self, volume: Description) -> None:
+        needed, folder = self.space(volume), nearest_existing(self.path.parent)
+        if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+            raise InputError(f"cannot write {self.path}: no permission to create files in {folder}")
+        held = (file.stat().st_blocks * 512 for file in _with_contents(self.partial))
+        if needed > (free := free_space(folder) + sum(held)):
             raise InputError(
-                f"{path} holds files that this program did not write, such as {foreign[0]}, "
-                "so it will not be cleared; choose another -o"
+                f"{self.path} needs {format_size(needed)}, but its disk has only "
+                f"{format_size(free)} free"
             )
+
+    def take(self) -> None:
+        """Hold the output for this process, and mend what a killed one left half done."""
+        with reported_as(InputError, f"write {self.path}"):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if not self._lock.take():
+                raise InputError(f"another job is writing {self.path}")
+            try:
+                self._finish_interrupted_swap()
+                self._shut_out_workers()
+            except BaseException:
+                self.release()
+                raise
+
+    def release(self) -> None:
+        """Let go, leaving any partial and journal for the next job."""
+        if self._lock.is_held:
+            with suppress(OSError):
+                if self._permit_path.exists() and revoke(self._permit_path, 0.3):
+                    self._permit_path.unlink()
+            self._lock.release()
+
+    def create(self, volume: Description) -> SliceMap:
+        """Lay out `OUT.partial`, in place of any that is there."""
+        self.check_space(volume)
+        with reported_as(InputError, f"write {self.path}"):
+            self._remove_partial()
+            self._format.lay_out(self.partial, volume)
+            sync(self.partial)
+            return self._format.places(self.partial, volume)
+
+    def is_partial_of(self, journal: Journal) -> bool:
+        with reported_as(InputError, f"read {self.partial}"):
+            return (self._format.read_record(self.partial) or {}).get("id") == journal.id
+
+    def reopen(self, volume: Description, journal: Journal) -> SliceMap | None:
+        """The map of the journal's partial, or None if a part of it has gone since."""
+        self.check_space(volume)
+        with suppress(OSError, LookupError):
+            places = self._format.places(self.partial, volume)
+            if all(_reach(level, journal) for level in places.levels()):
+                return places
+        return None
+
+    def permit(self) -> Permit:
+        """Leave for other processes to write to the partial, until it is published or released."""
+        with reported_as(StorageError, f"write {self._permit_path}"):
+            return Permit.issue(self._permit_path)
+
+    def publish(self, amended: Description | None = None) -> None:
+        """Give the flushed partial its name, and let go. If that fails, the partial is kept."""
+        try:
+            with reported_as(StorageError, f"rename the finished {self.partial} to {self.path}"):
+                try:
+                    self.check_replaceable()
+                except InputError as error:
+                    raise StorageError(f"{error}. The new volume is in {self.partial}") from error
+                self._shut_out_workers()
+                if amended:
+                    self._format.amend(self.partial, amended)
+                sync(self.partial)
+                if self._format.is_folder and self.path.exists():
+                    self.path.rename(self._replaced)
+                self.partial.replace(self.path)
+                self.tidy()
+        finally:
+            self.release()
+
+    def tidy(self) -> None:
+        """What follows the rename. The journal goes only once the new name is durable."""
+        sync(self.path.parent)
+        self._finish_interrupted_swap()
+        self._remove_partial()
+
+    def discard(self) -> None:
+        if self._lock.is_held:
+            with suppress(OSError, InputError):
+                self._remove_partial()
+            self.release()
+
+    def _remove_partial(self) -> None:
+        if self.partial.is_dir():
+            self._own_contents(self.partial)
+        # The journal goes first, since it vouches for the partial.
+        for path in (self.journal_path, self._beside(".journal" + TEMPORARY), self.partial):
+            self._remove(path)
+
+    def _own_contents(self, folder: Path) -> list[Path]:
+        """All that a folder holds, which must be this program's."""
+        ours, contents = self._format.own_names(self._format.read_record(folder)), []
+        for path in folder.rglob("*"):
+            if str(path.relative_to(folder)) not in ours:
+                raise InputError(
+                    f"{folder} holds files that this program did not write, such as "
+                    f"{path.relative_to(folder)}, so it will not be cleared; choose another -o"
+                )
+            contents.append(path)
+        return contents
 
     def _remove(self, path: Path) -> None:
         if not path.is_dir() or path.is_symlink():
             path.unlink(missing_ok=True)
             return
-        self._check_all_ours(path)
         # The record goes last, so that what an interruption leaves is still known to be ours.
-        for file in sorted(path.iterdir(), key=lambda file: file.suffix == ".json"):
-            file.unlink()
+        contents = self._own_contents(path)
+        for each in sorted(contents, key=lambda each: (-len(each.parts), each.suffix == ".json")):
+            each.rmdir() if each.is_dir() else each.unlink()
         path.rmdir()
 
     def _finish_interrupted_swap(self) -> None:
         """Replacing a folder takes two renames. Undo the first, or clean up after the second."""
         if self._format.is_folder and self._replaced.is_dir():
-            self._check_all_ours(self._replaced)
+            self._own_contents(self._replaced)
             if self.path.exists():
                 self._remove(self._replaced)
             else:
                 self._replaced.rename(self.path)
 
-    def _take_lock(self) -> None:
-        """The kernel drops the lock when its holder dies, so none is ever stale."""
-        while self._lock is None:
-            descriptor = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                # Some cluster file systems are mounted without locks.
-                if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK):
-                    os.close(descriptor)
-                    raise InputError(f"another job is writing {self.path}") from error
-            # The last holder may have unlinked the file between our open and our lock.
-            if os.fstat(descriptor).st_nlink:
-                self._lock = descriptor
-            else:
-                os.close(descriptor)
+    def _shut_out_workers(self) -> None:
+        """One that is frozen in a write may wake at any time, so leave it the files it has open."""
+        if not self._permit_path.exists():
+            return
+        if not revoke(self._permit_path, FROZEN_SECONDS):
+            copy = self._beside(".partial" + TEMPORARY)
+            for file in filter(Path.is_file, _with_contents(self.partial)):
+                shutil.copyfile(file, copy)
+                sync(copy)
+                copy.replace(file)
+                sync(file.parent)
+        self._permit_path.unlink()
 
-    def _release_lock(self) -> None:
-        if self._lock is not None:
-            if not os.fstat(self._lock).st_size:
-                self._lock_path.unlink(missing_ok=True)
-            os.close(self._lock)
-            self._lock = None
+
+def _with_contents(path: Path) -> list[Path]:
+    return [path, *path.rglob("*")] if path.exists() else []
+
+
+def _reach(places: SliceMap, journal: Journal) -> bool:
+    """Whether every file is there, and long enough for its finished slices."""
+    sizes = [path.stat().st_size for path in places.paths]
+    for index in (index for span in journal.done for index in span):
+        slot, place = divmod(index, places.slices_per_slot)
+        end = places.offsets[slot] + len(places.header) + (place + 1) * places.slice_bytes
+        if end > sizes[places.files[slot]]:
+            return False
+    return True

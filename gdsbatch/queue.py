@@ -17,7 +17,7 @@ from gdsbatch.engines import ENGINES
 from gdsbatch.engines.base import Buffer, Engine, Entry
 from gdsbatch.errors import Error, InputError, StorageError, cause, reported_as
 
-_OPEN_FILES = 64
+_OPEN_FILES = 32
 _DEFAULT_TIMEOUT = 120.0
 # While entries are in flight, new work waits at most this long to be noticed.
 _POLL_SECONDS = 1e-3

@@ -1,6 +1,5 @@
 """`gdsbatch.create`: an array on disk, written slice by slice."""
 
-import math
 import operator
 import os
 import warnings
@@ -31,17 +30,27 @@ def _abandon(writer: Writer, output: Output) -> None:
 class Volume:
     """Assign whole slices, then close it. It gets its name only when it closes without error."""
 
-    def __init__(self, output: Output, device: Device, engine: str, staging: int) -> None:
-        places = output.create()
+    def __init__(
+        self, output: Output, volume: Description, device: Device, engine: str, staging: int
+    ) -> None:
+        output.space(volume)
+        output.take()
         try:
+            output.check_replaceable()
+        except BaseException:
+            output.release()
+            raise
+        try:
+            places = output.create(volume)
             self._writer = Writer(places, device, engine, staging)
         except BaseException:
             output.discard()
             raise
         self.shape, self.dtype = places.shape, places.dtype
         self._output, self._device = output, device
-        slice_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        self._converted_together = max(min(_CONVERTED, staging // 8) // slice_bytes, 1)
+        self._converted_together = max(min(_CONVERTED, staging // 8) // places.slice_bytes, 1)
+        self._has_headers, self._has_pyramid = bool(places.header), bool(places.coarser)
+        self._is_written = np.zeros(len(self), bool)
         self._abandon = weakref.finalize(self, _abandon, self._writer, output)
 
     @property
@@ -85,11 +94,13 @@ class Volume:
             device_of(slices) == self._device
             and slices.dtype == self.dtype
             and slices.flags.c_contiguous
+            and not self._has_pyramid
         )
         together = len(slices) if is_ready else self._converted_together
         for start in range(0, len(slices), together):
             part = self._device.put(slices[start : start + together])
             self._writer.write(first + start, _convert(self._device.xp, part, self.dtype))
+        self._is_written[first : first + len(slices)] = True
 
     def flush(self) -> None:
         """Wait until all that was assigned is on the disk, and raise any error in writing it."""
@@ -101,13 +112,13 @@ class Volume:
         if not self._abandon.alive:
             return
         try:
-            if len(missing := np.flatnonzero(~self._writer.slices_written)):
+            if len(missing := np.flatnonzero(~self._is_written)):
                 warnings.warn(
                     f"{len(missing)} of the {len(self)} slices of {self._output.path} were never "
                     f"written and are zero; the first is {missing[0]}",
                     stacklevel=2,
                 )
-                if self._writer.has_headers:
+                if self._has_headers:
                     self[missing] = 0
             self._writer.flush()
         except BaseException:
@@ -157,7 +168,7 @@ def create(
     engine: str = "auto",
     memory_limit: int | str | None = None,
 ) -> Volume:
-    """Create an HDF5 file (`.h5`), or a folder of TIFFs (no suffix), to write slices to."""
+    """Create a volume to write slices to: `.h5`, `.tif`, `.zarr`, `.npy`, or a folder of TIFFs."""
     try:
         extents = tuple(operator.index(n) for n in np.atleast_1d(shape))
         stored = np.dtype(dtype).newbyteorder("=")
@@ -166,10 +177,10 @@ def create(
     if not extents or min(extents) < 1:
         raise InputError(f"cannot create {path}: every axis of {extents} must be at least 1")
     check_dtype(stored, str(path))
-    output = Output(path, Description(extents, stored, dataset), overwrite=overwrite)
+    output = Output(path, overwrite=overwrite)
     chosen = choose_device(device)
     limit = chosen.memory_limit(memory_limit)
     # Half is staging, and half is left for converting sources.
     if limit < 2 * LEAST_STAGING:
         raise limit_too_small(limit, 2 * LEAST_STAGING, f"writing {path}")
-    return Volume(output, chosen, engine, limit // 2)
+    return Volume(output, Description(extents, stored, dataset), chosen, engine, limit // 2)

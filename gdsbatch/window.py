@@ -156,12 +156,12 @@ class _Delivery:
 
     def _decode(self, data: np.ndarray, request: int) -> np.ndarray:
         layout, extent = self._layout, self._extents[request]
-        skipped, item = int(layout.extents.skipped[extent]), layout.stored.itemsize
+        skipped, file = int(layout.extents.skipped[extent]), layout.extents.file[extent]
         try:
-            return decode(data, layout.filters, skipped, item, chunk_bytes(layout))
+            return decode(data, layout.filters, skipped, chunk_bytes(layout))
         except DecodeError as error:
             raise StorageError(
-                f"{layout.name}: the chunk at offset {layout.extents.offset[extent]} "
+                f"{layout.files[file].path}: the chunk at offset {layout.extents.offset[extent]} "
                 f"is damaged: {error}"
             ) from error
 

@@ -7,10 +7,12 @@ from gdsbatch.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from recon.api import fbp, find_center, reconstruct
+    from recon.previews import preview
     from recon.scans import Scan, open_scan
     from recon.stages import Step
+    from recon.tuning import tune
 
-__all__ = ["Scan", "Step", "fbp", "find_center", "open_scan", "reconstruct"]
+__all__ = ["Scan", "Step", "fbp", "find_center", "open_scan", "preview", "reconstruct", "tune"]
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
@@ -20,5 +22,7 @@ __getattr__, __dir__ = lazy_exports(
     fbp="api",
     find_center="api",
     open_scan="scans",
+    preview="previews",
     reconstruct="api",
+    tune="tuning",
 )

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gdsbatch.device import to_numpy
-from gdsbatch.errors import InputError, reported_as
-from gdsbatch.sizes import MIB, format_size
+from gdsbatch.errors import InputError, unreadable
+from gdsbatch.sizes import MIB
 from recon.options import Options
 from recon.report import Messages
+from recon.text import read_text
 
 _LARGEST_FILE = 16 * MIB
 # A span up to this could be a full turn in radians, with some over-scan.
@@ -28,29 +29,55 @@ class Stored(NamedTuple):
 
 
 def resolve_angles(
-    stored: Stored | None, options: Options, views: int, messages: Messages
+    stored: Stored | None,
+    options: Options,
+    is_view: np.ndarray,
+    messages: Messages,
 ) -> np.ndarray | None:
-    """Degrees, or None if nothing gives the angles."""
+    """Degrees, or None if nothing gives the angles. `is_view` covers all frames, flats too."""
+    views = int(is_view.sum())
     given = options.angles
     if options.endpoint and not _is_range(given):
         raise InputError("--endpoint goes with --angles START:STOP")
     if _is_range(given):
         degrees = _given_degrees(_even_steps(given, views, options.endpoint), options)
     elif isinstance(given, str | os.PathLike):
-        degrees = _stored_degrees(read_angle_file(Path(given)), options, messages)
+        degrees = _stored_degrees(_of_views(_read(given), is_view), options, messages)
     elif given is not None:
         degrees = _given_degrees(_checked(given, "the angles"), options)
     elif stored is not None:
-        degrees = _stored_degrees(stored, options, messages)
+        degrees = _stored_degrees(_of_views(stored, is_view), options, messages)
     else:
         return None
-    degrees = _match_count(degrees, views, messages)
+    degrees = _match_count(
+        degrees[is_view] if len(degrees) == len(is_view) else degrees, views, messages
+    )
     return (-degrees if options.reverse_angles else degrees) + options.angle_offset
+
+
+def _of_views(stored: Stored, is_view: np.ndarray) -> Stored:
+    """The angles of flats and darks may be anything, NaN included."""
+    values = np.ravel(stored.values)
+    return stored._replace(values=values[is_view]) if len(values) == len(is_view) else stored
+
+
+def _read(given: str | os.PathLike[str]) -> Stored:
+    name, _, inner = os.fspath(given).partition("::")
+    if inner:
+        from gdsbatch.layouts.hdf5 import find_dataset, open_hdf5
+        from recon.scans.metadata import stored_angles
+
+        with open_hdf5(Path(name)) as file:
+            return stored_angles(find_dataset(file, inner), os.fspath(given))
+    if name.lower().endswith(".npy"):
+        with unreadable(name, "a .npy file"):
+            return Stored(np.load(name, mmap_mode="r"), None, name)
+    return read_angle_file(Path(name))
 
 
 def _is_range(given: Any) -> bool:
     return isinstance(given, slice) or (
-        isinstance(given, str) and ":" in given and not os.path.exists(given)
+        isinstance(given, str) and ":" in given and "::" not in given and not os.path.exists(given)
     )
 
 
@@ -119,6 +146,14 @@ def _match_count(degrees: np.ndarray, views: int, messages: Messages) -> np.ndar
                 f"{degrees[-1]:g}, closes the turn and is dropped"
             )
             return degrees[:-1]
+    # The stage stands still while flats and darks are taken.
+    moves = np.flatnonzero(np.abs(np.diff(degrees)) > 0.02 * np.ptp(degrees) / len(degrees))
+    if len(moves) and moves[-1] + 2 - moves[0] == views:
+        messages.warn(
+            f"there are {len(degrees)} angles for {views} views: {moves[0]} repeats at the start "
+            f"and {len(degrees) - moves[0] - views} at the end are dropped"
+        )
+        return degrees[moves[0] : moves[-1] + 2]
     raise InputError(
         f"there are {len(degrees)} angles for {views} views; give one per view with --angles"
     )
@@ -126,12 +161,7 @@ def _match_count(degrees: np.ndarray, views: int, messages: Messages) -> np.ndar
 
 def read_angle_file(path: Path) -> Stored:
     """One angle a line, after an optional counting column. Titles may come before the first."""
-    with reported_as(InputError, f"read the angles in {path}"):
-        if path.stat().st_size > _LARGEST_FILE:
-            raise InputError(f"{path} is over {format_size(_LARGEST_FILE)}: not a list of angles")
-        text = path.read_text("utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text; save the angles as plain UTF-8")
+    text = read_text(path, "a list of angles", _LARGEST_FILE)
     lines = {
         number: line
         for number, raw in enumerate(text.splitlines(), 1)

@@ -4,14 +4,16 @@ import dataclasses
 import functools
 import math
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
 from gdsbatch.device import to_numpy
 from recon.axis import Axis, find_axis
+from recon.options import CORRECTIONS, Options, specs
 from recon.preparation import Preparation
 from recon.report import Messages
-from recon.scans.stacks import Reader
+from recon.scans.reading import Reader
 from recon.selection import Selection
 
 _SURE = 0.5
@@ -19,9 +21,12 @@ _GOOD = 0.9
 
 
 def locate_center(selection: Selection, reader: Reader, messages: Messages) -> Axis:
-    """The axis as a column of the file. It does not depend on the slices or the binning chosen."""
+    """The axis as a column of the file, whatever the slices, binning or corrections."""
+    plain: dict[str, Any] = {
+        name: getattr(Options, name) for name in ("bin", *specs((CORRECTIONS,)))
+    }
     selection = dataclasses.replace(
-        selection, options=dataclasses.replace(selection.options, bin=1)
+        selection, options=dataclasses.replace(selection.options, **plain)
     )
     middle = (len(selection.columns) - 1) / 2
     best = Axis(middle, -1.0)
@@ -64,7 +69,7 @@ def _samples(selection: Selection) -> list[range]:
 def _mean_sinogram(selection: Selection, rows: range, middle: float, reader: Reader) -> np.ndarray:
     preparation = Preparation(selection, reader.device, middle)
     # The run that follows reports bad frames and pixels, for the rows that it uses.
-    preparation.start(rows, reader, Messages(show=lambda _: None))
+    preparation.start(rows, reader, Messages.unheard())
     views = slice(0, len(selection.views))
     keys = preparation.keys(views, rows, 1)
     with closing(reader.stream(selection.projections, keys, reader.limit // 2)) as stream:

@@ -13,6 +13,7 @@ from gdsbatch.version import __version__
 from recon import parsing
 from recon.options import (
     ALL_GROUPS,
+    IMAGE_GROUPS,
     JOB,
     LARGEST_SIZE,
     MOST_VIEWS,
@@ -26,6 +27,7 @@ from recon.options import (
 
 _scan = click.argument("scan")
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_config = click.option("--config", metavar="FILE.toml", help="Options in a file, which flags beat.")
 
 
 class _Grouped(click.Command):
@@ -62,7 +64,11 @@ def _flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
 
 
 def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
-    return parse_options({name: value for name, value in flags.items() if value != ()}, ALL_GROUPS)
+    """A command takes from a config file only the options that it has flags for."""
+    parsed = parse_options(
+        {name: value for name, value in flags.items() if value != ()}, ALL_GROUPS
+    )
+    return {name: value for name, value in parsed.items() if name in flags}
 
 
 @click.group(context_settings=console.HELP)
@@ -74,17 +80,22 @@ def command() -> None:
 @command.command(cls=_Grouped)
 @_scan
 @click.option(
-    "-o", "--output", required=True, metavar="OUT", help="FILE.h5, or a folder for TIFFs."
+    "-o",
+    "--output",
+    required=True,
+    metavar="OUT",
+    help="FILE.h5, .tif, .zarr or .npy, or a folder for TIFFs.",
 )
+@_config
 @_as_json
 @_flags(*ALL_GROUPS)
 def run(scan: str, output: str, as_json: bool, **flags: Any) -> None:
-    """Reconstruct SCAN into a volume."""
+    """Reconstruct SCAN into a volume. If it was stopped, the same command continues it."""
     options = _parsed(flags)
-    from recon.job import Job
+    from recon.api import store
     from recon.report import Messages
 
-    result = Job(scan, options, Messages(console.warn)).to_disk(output)
+    result = store(scan, output, options, Messages(console.warn))
     if as_json:
         print(json.dumps(result.as_json()))
     if not options.get("quiet"):
@@ -92,44 +103,105 @@ def run(scan: str, output: str, as_json: bool, **flags: Any) -> None:
 
 
 @command.command(cls=_Grouped)
+@click.argument("scans", nargs=-1, metavar="SCAN...")
+@click.option("-o", "--output", required=True, type=Path, metavar="FOLDER", help="For the volumes.")
+@click.option(
+    "--list", "listed", type=Path, metavar="FILE", help="Scans and their options: CSV or TOML."
+)
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(["h5", "hdf5", "hdf", "tif", "tiff", "zarr", "npy", "folder"]),
+    default="h5",
+    help="The volumes' suffix, or folder for TIFF slices. [default: h5]",
+)
+@_config
+@_as_json
+@_flags(*ALL_GROUPS)
+def batch(
+    scans: tuple[str, ...],
+    output: Path,
+    listed: Path | None,
+    kind: str,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Reconstruct many scans. A bad one does not stop the rest; a rerun skips those finished."""
+    options = _parsed(flags)
+    from recon.batch.lists import entries_named, read_list
+    from recon.batch.runner import Batch
+
+    entries = entries_named(scans) + (read_list(listed) if listed else [])
+    suffix = "" if kind == "folder" else f".{kind}"
+    jobs = Batch(entries, output, suffix, options, lambda line: print(line, file=sys.stderr))
+    jobs.run()
+    if as_json:
+        print(json.dumps(jobs.report()))
+    if not options.get("quiet"):
+        print(jobs.table(), file=sys.stderr if as_json else sys.stdout)
+    jobs.raise_if_failed()
+
+
+@command.command(cls=_Grouped)
 @_scan
+@click.option(
+    "-o", "--output", required=True, type=Path, metavar="FILE", help="A .png sheet or .tif stack."
+)
+@click.option(
+    "--sweep", metavar="NAME=START:STOP:STEP", help="One slice for each value; or NAME=A,B,C."
+)
+@_config
+@_as_json
+@_flags("overwrite", "strict", "quiet", *IMAGE_GROUPS, RESOURCES)
+def preview(scan: str, output: Path, sweep: str | None, as_json: bool, **flags: Any) -> None:
+    """Show a few slices of SCAN, or its middle slice under many values of one option."""
+    options = _parsed(flags)
+    from recon.previews import Previewer, make_preview, with_swept
+    from recon.report import Messages
+
+    previewer = Previewer(scan, with_swept(options, sweep), Messages(console.warn))
+    made = make_preview(previewer, output, sweep, options.get("overwrite", False), False)
+    if as_json:
+        facts = {key: getattr(made, key) for key in ("labels", "center", "bytes_read", "warnings")}
+        print(json.dumps({"output": str(output), **facts}))
+    elif not options.get("quiet"):
+        print(f"{output}: {len(made.labels)} images, from {made.labels[0]} to {made.labels[-1]}")
+
+
+@command.command(cls=_Grouped)
+@_scan
+@_config
 @_as_json
 @_flags(*SCAN_GROUPS)
 def info(scan: str, as_json: bool, **flags: Any) -> None:
-    """Show what SCAN holds, from its metadata alone."""
+    """Show what SCAN holds, and where each value comes from. Only metadata is read."""
     from recon.scans import open_scan
 
-    opened = open_scan(scan, **_parsed(flags))
-    angles = opened.angles
-    facts = {
-        "views": opened.views,
-        "rows": opened.rows,
-        "columns": opened.columns,
-        "dtype": str(opened.dtype),
-        "flats": opened.flats,
-        "darks": opened.darks,
-        "first_angle": None if angles is None else float(angles[0]),
-        "last_angle": None if angles is None else float(angles[-1]),
-        "pixel_size": opened.pixel_size,
-        "source_to_axis": opened.source_to_axis,
-        "source_to_detector": opened.source_to_detector,
-    }
-    said = opened._messages
+    parsed = _parsed(flags)
+    opened = open_scan(scan, **parsed)
+    said, facts = opened._messages, opened._facts()
+    # The scan knows only that these were given.
+    stored = {flag(name): flags["config"] for name in parsed if flags[name] in (None, ())}
     for warning in said.warnings:
         console.warn(warning)
     if as_json:
-        print(json.dumps(facts | {"warnings": said.warnings, "notes": said.notes}))
+        values = {name: value for name, (value, _) in facts.items()}
+        origins = {name: stored.get(at, at) for name, (_, at) in facts.items() if at}
+        print(
+            json.dumps(
+                values | {"origins": origins, "warnings": said.warnings, "notes": said.notes}
+            )
+        )
         return
-    for name, value in facts.items():
-        unit = "degrees" if name.endswith("angle") else "mm"
-        text = f"{value:g} {unit}" if isinstance(value, float) else value
-        print(f"{name.replace('_', ' '):<20}{'unknown' if value is None else text}")
+    for name, value, origin in opened._table():
+        print(f"{name:<22}{value:<20}{stored.get(origin, origin)}".rstrip())
     for note in said.notes:
         print(f"note: {note}")
 
 
 @command.command(cls=_Grouped)
 @_scan
+@_config
 @_as_json
 @_flags("strict", *SCAN_GROUPS, RESOURCES)
 def center(scan: str, as_json: bool, **flags: Any) -> None:
@@ -139,7 +211,7 @@ def center(scan: str, as_json: bool, **flags: Any) -> None:
     from recon.report import Messages
 
     messages = Messages(console.warn)
-    job = Job(scan, _parsed(flags), messages)
+    job = Job.open(scan, _parsed(flags), messages)
     with job.device.computing():
         axis = locate_center(job.selection, job.reader, messages)
     print(json.dumps(axis._asdict() | {"warnings": messages.warnings}) if as_json else axis.center)

@@ -95,7 +95,7 @@ def _is_offset(selection: Selection, is_aside: bool, messages: Messages) -> bool
     if wanted == "off" or (wanted == "auto" and not is_aside):
         return False
     if is_full_turn(selection.angles):
-        messages.notes.append("reconstructed as an offset scan (--offset-scan off prevents that)")
+        messages.note("reconstructed as an offset scan (--offset-scan off prevents that)")
         return True
     if wanted == "on":
         raise InputError(
@@ -120,7 +120,7 @@ def _warn_of_missing_arc(geometry: Geometry, messages: Messages) -> None:
     covered, missing = geometry.coverage, geometry.coverage.missing
     needed = 2 * np.pi if geometry.is_offset else np.pi + 2 * np.abs(geometry.fan_angles).max()
     if geometry.source and not geometry.is_full_turn:
-        messages.notes.append(f"a short scan of {np.degrees(covered.length):.1f} degrees")
+        messages.note(f"a short scan of {np.degrees(covered.length):.1f} degrees")
         missing += max(needed, covered.length) - 2 * np.pi
     if missing > np.radians(0.1):
         messages.warn(

@@ -1,254 +1,290 @@
-"""One reconstruction, from its checked options to its result."""
+"""One reconstruction: its geometry and plan, and running any of its slices."""
 
+import copy
 import math
-import os
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gdsbatch.device import CPU, Array, choose_device
+from gdsbatch.device import CPU, Array, Device, choose_device, to_numpy
 from gdsbatch.engines import choose_engine
 from gdsbatch.errors import InputError, StorageError
-from gdsbatch.layouts.base import File
-from gdsbatch.output import Output
-from gdsbatch.outputs.base import Description
 from gdsbatch.sizes import format_size
 from gdsbatch.support import gds_mode
-from gdsbatch.volume import Volume
 from recon.algorithms import Algorithm, Method, choose_algorithm
+from recon.calibration import Usable
 from recon.center import locate_center
+from recon.encoding import Encoding, span_of
+from recon.findings import Findings, warn_of_damage
 from recon.grid import build_geometry, choose_slices
 from recon.pipeline import Clock, keys_of, run_plan
 from recon.planner import Plan, Planner
 from recon.preparation import Preparation
+from recon.progress import Advance, progress
 from recon.report import Messages, Result
-from recon.scans.stacks import Reader
+from recon.scans.reading import Reader
 from recon.selection import Selection, select
 from recon.sinks import HandOff, InPlace, Sink
 from recon.stages import Step
 
+# The slices that an automatic range is taken from. In a cone beam each needs many rows.
+_SAMPLES, _CONE_SAMPLES = 7, 3
+_MUCH_CLIPPED = 0.01
+
+
+class InputChangedError(StorageError):
+    """What has been computed may mix the old input with the new."""
+
 
 class Job:
-    """Making one reads only metadata. `options` are parsed, and `steps` are the user's own."""
+    """Making one reads only metadata. `settle` comes next, and then any number of runs."""
 
     def __init__(
-        self, scan: Any, options: Mapping[str, Any], messages: Messages, steps: Sequence[Step] = ()
+        self, selection: Selection, reader: Reader, messages: Messages, steps: Sequence[Step] = ()
     ) -> None:
-        self._clock = Clock()
+        self.selection, self.options = selection, selection.options
+        self.reader, self.device = reader, reader.device
+        self.messages, self.steps = messages, steps
+        self.slices, self.all_slices = choose_slices(selection)
+        self.clock, self.findings = Clock(), Findings()
+        self.encoding = Encoding(np.dtype(self.options.dtype), self.options.output_range)
+        self.units = "1/mm" if selection.pixel else "1/pixel"
+        # Which flats and darks are good, if that has been judged elsewhere.
+        self.usable: Usable | None = None
+
+    @classmethod
+    def open(
+        cls,
+        scan: Any,
+        options: Mapping[str, Any],
+        messages: Messages,
+        steps: Sequence[Step] = (),
+        device: Device | None = None,
+        reader: type[Reader] = Reader,
+    ) -> "Job":
+        """`options` are parsed. A `device` is used in place of theirs, with the plain engine."""
+        clock = Clock()
         if not isinstance(steps, list | tuple) or not all(isinstance(s, Step) for s in steps):
             raise InputError("steps must be a list of Step(function, stage=..., margin=...)")
         messages.strict = options.get("strict", False)
-        self._messages, self._steps = messages, steps
-        self.selection: Selection = select(scan, options, messages)
-        self._options = self.selection.options
-        self._slices, self._all_slices = choose_slices(self.selection)
-        self.device = choose_device(self._options.device, messages.warn)
-        limit = self.device.memory_limit(self._options.memory_limit)
-        self.reader = Reader(self.device, self._options.engine, limit)
+        selection = select(scan, options, messages)
+        engine = "posix" if device else selection.options.engine
+        device = device or choose_device(selection.options.device, messages.warn)
+        limit = device.memory_limit(selection.options.memory_limit)
+        job = cls(selection, reader(device, engine, limit), messages, steps)
+        # What is wrong with the corrections should be said before the search for the centre.
+        Preparation(selection, device, 0, steps)
+        job.clock = clock
+        return job
 
-    def _settle_geometry(self) -> None:
-        self._center = self._options.center
-        if self._center is None:
-            self._center = locate_center(self.selection, self.reader, self._messages).center
+    def settle(self, center: float | None = None, span: Sequence[float] | None = None) -> None:
+        """Make the automatic choices, unless they were made before."""
+        center = self.options.center if center is None else center
+        if center is None:
+            center = locate_center(self.selection, self.reader, self.messages).center
             self.device.trim()
-        self._geometry = geometry = build_geometry(self.selection, self._center, self._messages)
-        self._shape = (len(self._slices), *geometry.slice_shape)
-        self._units = "1/mm" if self.selection.pixel else "1/pixel"
-        self._voxel_size = self.selection.pixel and geometry.voxel * geometry.pixel
+        self.center = center
+        self.geometry = build_geometry(self.selection, center, self.messages)
+        self.voxel_size = self.selection.pixel and self.geometry.voxel * self.geometry.pixel
+        if self.encoding.dtype.kind == "u" and not self.encoding.span:
+            low, high = span or self._sampled_span()
+            self.encoding = Encoding(self.encoding.dtype, (low, high))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.slices), *self.geometry.slice_shape
+
+    def part(self, slices: range) -> "Job":
+        """The same settled job, for other slices."""
+        part = copy.copy(self)
+        part.slices = slices
+        return part
+
+    def _sampled_span(self) -> tuple[float, float]:
+        count, samples = _CONE_SAMPLES if self.geometry.source else _SAMPLES, []
+        for place in sorted({len(self.slices) * (n + 1) // (count + 1) for n in range(count)}):
+            sample = self.part(self.slices[place : place + 1])
+            sample.messages, sample.findings = Messages.unheard(), Findings()
+            # A slice may lie outside the beam. Any other fault, the run itself will report.
+            with suppress(InputError):
+                samples.append(to_numpy(sample.to_device_array()))
+            self.device.trim()
+        if not samples:
+            self.part(self.slices[:1]).to_device_array()
+            raise InputError("no sample slice could be reconstructed; give --output-range")
+        return span_of(samples)
 
     # These two come to hold the job's memory, so each is made for the call that uses it.
 
-    def _algorithm(self) -> Algorithm:
-        method = Method(self._options.filter, self._options.pad)
-        return choose_algorithm(self._options.algorithm, self._geometry, self.device, method)
+    def algorithm(self) -> Algorithm:
+        method = Method(self.options.filter, self.options.pad)
+        return choose_algorithm(self.options.algorithm, self.geometry, self.device, method)
 
-    def _preparation(self) -> Preparation:
-        center, taps = self._geometry.center, self._geometry.averaging_taps()
-        return Preparation(self.selection, self.device, center, self._steps, taps)
+    def preparation(self) -> Preparation:
+        center, taps = self.geometry.center, self.geometry.averaging_taps()
+        return Preparation(self.selection, self.device, center, self.steps, taps)
 
-    def _plan(self, buffered: bool) -> Plan:
-        planner = Planner(self._preparation(), self._algorithm(), self._slices, buffered)
+    def plan(self, slices: list[range], buffered: bool, has_pyramid: bool = False) -> Plan:
+        converts = buffered and (has_pyramid or self.encoding.dtype != np.float32)
+        planner = Planner(self.preparation(), self.algorithm(), slices, buffered, converts)
         plan = planner.plan(self.reader.limit)
         if plan.limit_to_read_once:
-            self._messages.notes.append(
+            self.messages.note(
                 f"a slab's rows do not fit the memory limit, so each row is read "
                 f"{plan.reads_per_row:.1f} times; --memory-limit "
                 f"{format_size(plan.limit_to_read_once)} would read it once"
             )
         return plan
 
-    def _run(self, plan: Plan, make_sink: Callable[[], Sink], is_quiet: bool) -> None:
-        geometry, preparation, algorithm = self._geometry, self._preparation(), self._algorithm()
-        preparation.start(geometry.rows_for(self._slices), self.reader, self._messages)
-        if self.selection.options.values == "counts":
+    def calibrated(self) -> Preparation:
+        preparation = self.preparation()
+        rows = self.geometry.rows_for(self.slices)
+        preparation.start(rows, self.reader, self.messages, self.usable)
+        return preparation
+
+    def _run(self, plan: Plan, make_sink: Callable[[], Sink], advance: Advance) -> None:
+        preparation, algorithm = self.calibrated(), self.algorithm()
+        if preparation.calibration and plan.buffers:
             self.device.trim()
         algorithm.allocate(plan.sizes)
-        with closing(make_sink()) as sink, _progress(len(self._slices), is_quiet) as advance:
-            run_plan(plan, preparation, algorithm, self.reader, sink, self._clock, advance)
-        open_side = (
-            int(geometry.center > (geometry.columns - 1) / 2) if geometry.is_offset else None
-        )
-        preparation.warn_of_damage(self._messages, open_side)
+        with closing(make_sink()) as sink:
+            parts = preparation, algorithm, self.reader, sink
+            run_plan(plan, *parts, self.findings, self.clock, advance)
+
+    def run(self, plan: Plan, deliver: Callable[[int, Array], None], advance: Advance) -> None:
+        """Hand slices of the output's type to `deliver`, with the first one's number."""
+
+        def encode(first: int, slices: Array) -> None:
+            encoded, clipped = self.encoding.encode(slices)
+            self.findings.note("clipped", range(first, first + len(slices)), clipped)
+            deliver(first, encoded)
+
+        shape = plan.slab, *self.geometry.slice_shape
+        self._run(plan, lambda: HandOff(encode, self.device, shape, plan), advance)
+
+    def check_inputs(self) -> None:
         for file in self.selection.files:
-            if not file.path.exists() or File.at(file.path) != file:
-                raise StorageError(f"{file.path} changed after it was opened; open it again")
+            if not file.is_unchanged():
+                raise InputChangedError(f"{file.path} changed after it was opened; open it again")
+
+    def conclude(self) -> None:
+        """Say what the runs found."""
+        self.check_inputs()
+        warn_of_damage(self.findings, self.selection, self.messages)
+        clipped, span = self.findings.total("clipped"), self.encoding.span
+        if clipped and not span:
+            self.messages.warn(f"{clipped} values are too large for float16, and are clipped")
+        elif self.clipped_fraction > _MUCH_CLIPPED and not self.options.output_range:
+            self.messages.warn(
+                f"{clipped} values lie outside the automatic range {span}, and are clipped; "
+                "--output-range sets it"
+            )
+
+    @property
+    def clipped_fraction(self) -> float:
+        return self.findings.total("clipped") / math.prod(self.shape)
 
     def to_device_array(self) -> Array:
-        """The volume on the device, computed in the order of the current stream."""
-        with self.device.current():
-            self._settle_geometry()
-            self._check_room(self.device.memory_limit(None))
-            volume = self.device.xp.empty(self._shape, np.float32)
-            self.reader.limit = self.device.memory_limit(self._options.memory_limit)
-            self._run(self._plan(False), lambda: InPlace(volume, self._slices), is_quiet=True)
+        """The settled job's float32 volume on the device, in the order of the current stream."""
+        self._check_room(self.device.memory_limit(None), 4)
+        volume = self.device.xp.empty(self.shape, np.float32)
+        self.reader.limit = min(
+            self.reader.limit, self.device.memory_limit(self.options.memory_limit)
+        )
+        self._run(self.plan([self.slices], False), lambda: InPlace(volume, self.slices), _unseen)
         return volume
 
     def to_numpy(self) -> Result:
         with self.device.computing():
-            self._settle_geometry()
-            self._check_room(CPU.memory_limit(None))
+            self.check_gds(None)
+            self.settle()
+            dtype, first = self.encoding.dtype, self.slices.start
+            self._check_room(CPU.memory_limit(None), dtype.itemsize)
             if not self.device.is_gpu:
-                free = CPU.memory_limit(None) - 4 * math.prod(self._shape)
+                free = CPU.memory_limit(None) - dtype.itemsize * math.prod(self.shape)
                 self.reader.limit = min(self.reader.limit, free)
-            plan = self._plan(self.device.is_gpu)
-            self._check_gds(None)
-            if self._options.dry_run:
-                return self._result(plan)
-            volume = np.empty(self._shape, np.float32)
-            self._run(plan, lambda: self._sink(volume, plan), self._options.quiet)
-            return self._result(plan, volume=volume)
+            plan = self.plan([self.slices], self.device.is_gpu or dtype != np.float32)
+            if self.options.dry_run:
+                return self.result(plan)
+            volume = np.empty(self.shape, dtype)
 
-    def to_disk(self, path: str | os.PathLike[str]) -> Result:
-        # What is wrong with the path should be said before the search for the centre.
-        self._output(
-            path,
-            Description(
-                (len(self._slices), 1, 1), np.dtype(np.float32), first_slice=self._slices.start
-            ),
-        )
-        with self.device.computing():
-            self._settle_geometry()
-            plan, output = self._plan(True), self._output(path, self._description())
-            self._check_gds(output.path)
-            if self._options.dry_run:
-                output.check_space()
-                return self._result(plan, output.path, 4 * math.prod(self._shape))
-            with Volume(output, self.device, self._options.engine, plan.write_staging) as volume:
-                self._run(plan, lambda: self._sink(volume, plan), self._options.quiet)
-                with self._clock.charging("writing"):
-                    volume.close()
-            return self._result(plan, output.path, volume.bytes_written)
+            def deliver(start: int, slices: Array) -> None:
+                volume[start - first : start - first + len(slices)] = to_numpy(slices)
 
-    def _sink(self, volume: Any, plan: Plan) -> Sink:
-        if not plan.buffers:
-            return InPlace(volume, self._slices)
-        return HandOff(volume, self._slices, self.device, plan.slab, plan.buffers)
+            with progress(len(self.slices), self.options.quiet) as advance:
+                if plan.buffers:
+                    self.run(plan, deliver, advance)
+                else:
+                    self._run(plan, lambda: InPlace(volume, self.slices), advance)
+            self.conclude()
+            return self.result(plan, volume=volume)
 
-    def _check_room(self, free: int) -> None:
-        if (size := 4 * math.prod(self._shape)) > free:
+    def _check_room(self, free: int, itemsize: int) -> None:
+        if (size := itemsize * math.prod(self.shape)) > free:
             raise InputError(
-                f"a volume of {self._shape} takes {format_size(size)}, too much for the "
+                f"a volume of {self.shape} takes {format_size(size)}, too much for the "
                 f"{format_size(free)} of memory at hand: give an output path, or select slices"
             )
 
-    def _output(self, path: str | os.PathLike[str], description: Description) -> Output:
-        return Output(
-            path,
-            description,
-            overwrite=self._options.overwrite,
-            inputs=[file.path for file in self.selection.files],
-            is_part=len(self._slices) < self._all_slices,
-        )
+    def route(self, output: Path | None) -> tuple[str, str]:
+        """The engine that reads the scan, or else that writes the output, and its GDS mode."""
+        files = self.selection.projections.files
+        return self._route_to(files[0].path if files else output)
 
-    def _description(self) -> Description:
-        geometry = self._geometry
-        middle, voxel = (geometry.size - 1) / 2, geometry.voxel * geometry.pixel
-        z = (self._slices.start + 0.5) * voxel - (geometry.center_row + 0.5) * geometry.pixel
-        y, x = (
-            (middle - geometry.region[0].start) * voxel,
-            (geometry.region[1].start - middle) * voxel,
-        )
-        details = {
-            "source": self.selection.name,
-            "options": self._options.record(),
-            "steps": {str(number): step.name for number, step in enumerate(self._steps)},
-            "center": self._center,
-            "algorithm": self._algorithm().name,
-            "origin": [z if geometry.rows > 1 else 0.0, y, x],
-            "voxel_size": self._voxel_size,
-            "units": self._units,
-        }
-        return Description(
-            self._shape, np.dtype(np.float32), first_slice=self._slices.start, details=details
-        )
-
-    def _route(self, path: Path | None) -> tuple[str, str]:
-        """The engine that serves a path, and its GDS mode."""
+    def _route_to(self, path: Path | None) -> tuple[str, str]:
         if path is None:
             return "none", "off"
-        engine = choose_engine(self._options.engine, self.device, path)
+        engine = choose_engine(self.reader.engine, self.device, path)
         return engine, gds_mode(engine, self.device, path)
 
-    def _check_gds(self, output: Path | None) -> None:
-        if not self._options.require_gds:
+    def check_gds(self, output: Path | None) -> None:
+        if not self.options.require_gds:
             return
         inputs = [file.path for file in self.selection.projections.files[:1]]
         for path in filter(None, [*inputs, output]):
-            engine, mode = self._route(path)
+            engine, mode = self._route_to(path)
             if mode != "direct":
                 raise InputError(
                     f"--require-gds: GDS is {mode} for {path} with the {engine} engine on "
                     f"{self.device}; `gdsbatch doctor {path.parent}` says why"
                 )
 
-    def _result(
-        self, plan: Plan, path: Path | None = None, written: int = 0, volume: Any = None
-    ) -> Result:
-        projections, counts = self.selection.projections, self.reader.counts
-        if self._options.dry_run:
-            counts = self.reader.plan(
-                projections, keys_of(plan, self._preparation()), plan.read_limit
-            )
-        engine, gds = self._route(projections.files[0].path if projections.layout else path)
-        assert self._center is not None
-        return Result(
-            output=str(path) if path else None,
-            center=self._center,
-            shape=self._shape,
-            units=self._units,
-            voxel_size=self._voxel_size,
-            algorithm=self._algorithm().name,
-            device=str(self.device),
-            engine=engine,
-            gds=gds,
-            requests=counts.requests,
-            transfers=counts.transfers,
-            bytes_read=counts.bytes_read,
-            bytes_written=written,
-            reads_per_row=plan.reads_per_row,
-            slices_resumed=0,
-            seconds=self._clock.total(),
-            time_spent=self._clock.spent,
-            warnings=self._messages.warnings,
-            notes=self._messages.notes,
-            dry_run=self._options.dry_run,
-            volume=volume,
-        )
+    def result(self, plan: Plan | None, output: Path | None = None, **others: Any) -> Result:
+        counts = self.reader.counts
+        if plan and self.options.dry_run:
+            keys = keys_of(plan, self.preparation())
+            counts = self.reader.plan(self.selection.projections, keys, plan.read_limit)
+        engine, gds = self.route(output)
+        facts: dict[str, Any] = {
+            "output": str(output) if output else None,
+            "center": self.center,
+            "shape": self.shape,
+            "dtype": self.options.dtype,
+            "units": self.units,
+            "voxel_size": self.voxel_size,
+            "output_range": self.encoding.span,
+            "clipped_fraction": self.clipped_fraction,
+            "algorithm": self.algorithm().name,
+            "device": str(self.device),
+            "engine": engine,
+            "gds": gds,
+            "requests": counts.requests,
+            "transfers": counts.transfers,
+            "bytes_read": counts.bytes_read,
+            "bytes_written": 0,
+            "reads_per_row": plan.reads_per_row if plan else 0.0,
+            "slices_resumed": 0,
+            "seconds": self.clock.total(),
+            "time_spent": self.clock.spent,
+            "warnings": self.messages.warnings,
+            "notes": self.messages.notes,
+            "dry_run": self.options.dry_run,
+        }
+        return Result(**facts | others)
 
 
-@contextmanager
-def _progress(total: int, is_quiet: bool) -> Iterator[Callable[[float], None]]:
-    if is_quiet or not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("slices", total=total)
-        yield lambda slices: progress.advance(task, slices)
+def _unseen(_: float) -> None:
+    """No bar shows this run."""

@@ -19,11 +19,25 @@ LARGEST_SIZE, MOST_VIEWS = 1 << 15, 1 << 20
 
 JOB, INPUT, FLATS, ANGLES = "Job", "Input", "Flats", "Angles"
 INPUT_SELECTION, OUTPUT_SELECTION = "Input selection", "Output selection"
-GEOMETRY, METHOD, RESOURCES = "Geometry", "Method", "Resources"
+GEOMETRY, METHOD, CORRECTIONS, OUTPUT = "Geometry", "Method", "Corrections", "Output"
+RESOURCES, WORKERS = "Resources", "Workers"
 
 SCAN_GROUPS = (INPUT, FLATS, ANGLES, INPUT_SELECTION, GEOMETRY)
-IMAGE_GROUPS = (*SCAN_GROUPS, OUTPUT_SELECTION, METHOD)
-ALL_GROUPS = (JOB, *IMAGE_GROUPS, RESOURCES)
+IMAGE_GROUPS = (*SCAN_GROUPS, OUTPUT_SELECTION, METHOD, CORRECTIONS)
+ALL_GROUPS = (JOB, *IMAGE_GROUPS, OUTPUT, RESOURCES, WORKERS)
+
+# Options that replace the weaker ones that they contradict.
+_DISPLACES = {
+    "flats": ("flat_value", "flats_after"),
+    "flat_value": ("flats", "flats_after"),
+    "darks": ("dark_value",),
+    "dark_value": ("darks",),
+    "angles": ("endpoint", "angle_unit"),
+    "slices": ("rows",),
+    "rows": ("slices",),
+    "workers": ("scheduler",),
+    "scheduler": ("workers",),
+}
 
 
 class Spec(NamedTuple):
@@ -52,17 +66,33 @@ def _choice(group: str, names: tuple[str, ...], help: str, *, defaults: bool = T
 @dataclass(frozen=True)
 class Options:
     overwrite: bool = _switch(JOB, "Replace an existing output, once the new one is whole.")
+    restart: bool = _switch(JOB, "Discard an unfinished output instead of resuming it.")
     dry_run: bool = _switch(JOB, "Check and plan the job, but reconstruct and write nothing.")
     strict: bool = _switch(JOB, "Fail on any warning.")
     quiet: bool = _switch(JOB, "Show no progress and no summary.")
 
-    dataset: str | None = _option(INPUT, str, "PATH", "The projections' HDF5 dataset.")
+    dataset: str | None = _option(INPUT, str, "PATH", "The projections' HDF5 or Zarr dataset.")
+    axes: tuple[str, ...] | None = _option(
+        INPUT, parsing.axes, "views,rows,columns", "The stored order; two names for one sinogram."
+    )
     values: str = _choice(
         INPUT, ("counts", "transmission", "attenuation"), "What the projections hold."
     )
+    raw_shape: tuple[int, ...] | None = _option(
+        INPUT, parsing.shape, "A,B,C", "A headerless file's shape; the first may be -1."
+    )
+    raw_dtype: str | None = _option(
+        INPUT, parsing.type_name, "TYPE", "Its type, as in uint16, or >u2 for big-endian."
+    )
+    raw_offset: int | None = _option(
+        INPUT, parsing.count(1 << 50, 0), "BYTES", "The bytes to skip at its start."
+    )
 
     flats: tuple[Any, ...] | None = _option(
-        FLATS, parsing.frames, "PATH", "Flat frames: FILE or FILE::/dataset (repeatable)."
+        FLATS, parsing.frames, "PATH", "A file, FILE::/dataset, folder or pattern (repeatable)."
+    )
+    flats_after: tuple[Any, ...] | None = _option(
+        FLATS, parsing.frames, "PATH", "Flats from after the scan, to interpolate towards."
     )
     darks: tuple[Any, ...] | None = _option(
         FLATS, parsing.frames, "PATH", "Dark frames, likewise (repeatable)."
@@ -74,7 +104,10 @@ class Options:
     )
 
     angles: Any = _option(
-        ANGLES, lambda value: value, "FILE|START:STOP", "A text file of angles, or even steps."
+        ANGLES,
+        lambda value: value,
+        "FILE|START:STOP",
+        "A text file, FILE::/dataset, or even steps.",
     )
     endpoint: bool = _switch(ANGLES, "The last view is at STOP, not a step before it.")
     angle_unit: str | None = _choice(ANGLES, ("deg", "rad"), "The angles' unit.", defaults=False)
@@ -147,6 +180,45 @@ class Options:
     )
     circle_mask: bool = _switch(METHOD, "Set voxels outside the inscribed circle to zero.")
 
+    zingers: float | None = _option(
+        CORRECTIONS,
+        parsing.positive,
+        "FRACTION",
+        "Replace pixels that are this far above the median around them.",
+    )
+    phase: str = _choice(CORRECTIONS, ("none", "paganin"), "Phase retrieval.")
+    energy: float | None = _option(CORRECTIONS, parsing.energy, "KEV", "The photons' energy.")
+    propagation_distance: float | None = _option(
+        CORRECTIONS, parsing.length, "LENGTH", "From the sample to the detector."
+    )
+    delta_beta: float | None = _option(
+        CORRECTIONS, parsing.positive, "RATIO", "The material's delta / beta; larger is smoother."
+    )
+    rings: str = _choice(
+        CORRECTIONS, ("none", "sorting", "all", "wavelet"), "Remove stripes from the sinograms."
+    )
+    ring_size: int = _option(
+        CORRECTIONS, parsing.count(255, 3), "PIXELS", "The window; over twice a stripe's width.", 21
+    )
+    ring_snr: float = _option(
+        CORRECTIONS,
+        parsing.positive,
+        "RATIO",
+        "With all: lower finds more dead and wide stripes.",
+        3.0,
+    )
+    beam_hardening: tuple[float, ...] | None = _option(
+        CORRECTIONS,
+        parsing.coefficients,
+        "C1,C2,...",
+        "Replace attenuation p by C1 p + C2 p² + ...",
+    )
+
+    dtype: str = _choice(OUTPUT, ("float32", "float16", "uint16", "uint8"), "The volume's type.")
+    output_range: tuple[float, float] | None = _option(
+        OUTPUT, parsing.interval, "MIN:MAX", "What the integers span (default: from sample slices)."
+    )
+
     device: str = _option(RESOURCES, str, "auto|cpu|cuda[:N]", "Where to compute.", "auto")
     engine: str = _choice(
         RESOURCES, ("auto", "cufile", "kvikio", "posix"), "How bytes move to and from storage."
@@ -156,12 +228,17 @@ class Options:
         RESOURCES, parse_size, "SIZE", "Bounds the device's buffers, as in 8GiB."
     )
 
+    workers: int | None = _option(
+        WORKERS, parsing.count(1024), "N", "Share the job among this many local processes."
+    )
+    scheduler: str | None = _option(WORKERS, str, "ADDRESS", "Share it on this Dask cluster.")
+
     def record(self) -> dict[str, Any]:
         """The options that shape the image, as JSON values."""
-        return {name: _recorded(getattr(self, name)) for name in specs(IMAGE_GROUPS)}
+        return {name: recorded(getattr(self, name)) for name in specs((*IMAGE_GROUPS, OUTPUT))}
 
 
-def _recorded(value: Any) -> Any:
+def recorded(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, os.PathLike):
@@ -169,7 +246,7 @@ def _recorded(value: Any) -> Any:
     if isinstance(value, slice) or (isinstance(value, tuple) and value and type(value[0]) is slice):
         return parsing.text_of(value)
     if isinstance(value, tuple):
-        return [_recorded(each) for each in value]
+        return [recorded(each) for each in value]
     return "(an array)"
 
 
@@ -182,9 +259,19 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def overridden(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
+    displaced = {old for name in strong for old in _DISPLACES.get(name, ())}
+    return {name: value for name, value in weak.items() if name not in displaced} | dict(strong)
+
+
 def parse_options(given: Mapping[str, Any], groups: tuple[str, ...]) -> dict[str, Any]:
-    """Check and convert keywords. One that is None counts as not given."""
-    known, parsed = specs(groups), {}
+    """Check and convert keywords, over those in the file `config`. None counts as not given."""
+    known, parsed, given = specs(groups), {}, dict(given)
+    if (config := given.pop("config", None)) is not None:
+        from recon.config import read_config
+
+        stored = {name: value for name, value in read_config(config).items() if name in known}
+        return overridden(stored, parse_options(given, groups))
     for name, value in given.items():
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
@@ -207,8 +294,10 @@ def takes_options(*groups: str) -> Callable[[_Function], _Function]:
         signature = inspect.signature(function)
         *own, _ = signature.parameters.values()
         keywords = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name))
-            for name in specs(groups)
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name, None)
+            )
+            for name in ("config", *specs(groups))
             if name not in signature.parameters
         ]
         function.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]

@@ -41,10 +41,24 @@ def between(low: float, high: float) -> Callable[[Any], float]:
     return parse
 
 
-def count(most: int) -> Callable[[Any], int]:
+def positive(value: Any) -> float:
+    if number(value) <= 0:
+        raise ValueError("a positive number")
+    return number(value)
+
+
+def energy(value: Any) -> float:
+    """Kiloelectronvolts."""
+    result = number(str(value).strip().lower().removesuffix("kev"))
+    if not 0.1 <= result <= 1000:
+        raise ValueError("from 0.1 to 1000 keV")
+    return result
+
+
+def count(most: int, least: int = 1) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
-        if not (1 <= number(value) <= most and number(value).is_integer()):
-            raise ValueError(f"a whole number from 1 to {most}")
+        if not (least <= number(value) <= most and number(value).is_integer()):
+            raise ValueError(f"a whole number from {least} to {most}")
         return int(number(value))
 
     return parse
@@ -126,6 +140,51 @@ def region(value: Any) -> tuple[slice, ...]:
     if len(_listed(value)) != 2:
         raise ValueError("two ranges, Y0:Y1,X0:X1")
     return tuple(span(part) for part in _listed(value))
+
+
+AXES = ("views", "rows", "columns")
+
+
+def axes(value: Any) -> tuple[str, ...]:
+    names = tuple(str(name).strip().lower() for name in _listed(value))
+    if sorted(names) not in (sorted(AXES), ["columns", "views"]):
+        raise ValueError("views, rows and columns in any order, or only views and columns")
+    return names
+
+
+def shape(value: Any) -> tuple[int, ...]:
+    parts = _listed(re.sub("[x\u00d7]", ",", value) if isinstance(value, str) else value)
+    try:
+        if 1 <= len(parts) <= 3:
+            return tuple(count(1 << 40, -1)(part) for part in parts)
+    except ValueError:
+        pass
+    raise ValueError("up to three whole numbers, as in 1800,1024,2048")
+
+
+def type_name(value: Any) -> str:
+    return getattr(value, "__name__", None) or str(value)
+
+
+def coefficients(value: Any) -> tuple[float, ...]:
+    parts = _listed(value.tolist() if hasattr(value, "tolist") else value)
+    try:
+        if 1 <= len(parts) <= 16 and any(map(number, parts)):
+            return tuple(map(number, parts))
+    except ValueError:
+        pass
+    raise ValueError("1 to 16 numbers, not all zero, as in 1,0.05")
+
+
+def interval(value: Any) -> tuple[float, ...]:
+    ends = (value.start, value.stop) if isinstance(value, slice) else value
+    try:
+        low, high = map(number, ends.split(":") if isinstance(ends, str) else ends)
+    except (TypeError, ValueError):
+        low = high = 0
+    if low >= high:
+        raise ValueError("MIN:MAX, two numbers with the lower first")
+    return low, high
 
 
 def frames(value: Any) -> tuple[Any, ...]:

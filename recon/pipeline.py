@@ -1,16 +1,19 @@
 """Running a plan: reading ahead, computing and writing behind, all at once."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import numpy as np
 
 from gdsbatch.device import Array
 from recon.algorithms.base import Algorithm
+from recon.findings import Findings
 from recon.planner import Plan
 from recon.preparation import Preparation
-from recon.scans.stacks import Key, Reader
+from recon.progress import Advance
+from recon.scans.reading import Reader
+from recon.scans.stacks import Key
 from recon.sinks import Sink
 from recon.stages import cut
 
@@ -19,7 +22,7 @@ class Clock:
     """Divides the time since it was made among activities. The innermost one is charged."""
 
     def __init__(self) -> None:
-        self.spent = dict.fromkeys(("setup", "reading", "computing", "writing"), 0.0)
+        self.spent = dict.fromkeys(("setup", "reading", "computing", "writing", "journal"), 0.0)
         self._activity, self._since = "setup", time.perf_counter()
 
     def _switch(self, activity: str) -> str:
@@ -52,12 +55,13 @@ def run_plan(
     algorithm: Algorithm,
     reader: Reader,
     sink: Sink,
+    findings: Findings,
     clock: Clock,
-    advance: Callable[[float], None],
+    advance: Advance,
 ) -> None:
-    """`advance` is told how many slices' worth of work each step finished."""
     geometry, selection = algorithm.geometry, preparation.selection
     mask = _circle_mask(algorithm) if selection.options.circle_mask else None
+    open_side = int(geometry.center > (geometry.columns - 1) / 2) if geometry.is_offset else None
     stream = reader.stream(selection.projections, keys_of(plan, preparation), plan.read_limit)
 
     def read() -> Array:
@@ -81,11 +85,15 @@ def run_plan(
                 if views.stop == len(geometry.angles):
                     if mask is not None:
                         out *= mask
+                    if plan.buffers:
+                        # A slab must not be recorded as done before what was found in it.
+                        preparation.harvest(findings, open_side)
                     sink.accept(slab, out)
                 if plan.buffers:
                     # Otherwise the GPU's time would show up as the next wait for a buffer.
                     algorithm.device.synchronize()
                 advance(len(slab) * (views.stop - views.start) / len(geometry.angles))
+        preparation.harvest(findings, open_side)
     with clock.charging("writing"):
         sink.drain()
 

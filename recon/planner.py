@@ -21,6 +21,8 @@ _USABLE = 0.92
 _ROOMY, _TIGHT = 0.6, 0.78
 _THICKEST_SLAB = 1024 * MIB
 _LARGEST_BLOCK = 256 * MIB
+# A slab leaves in parts of up to this size. Converting one takes twice as much again.
+_DELIVERED = 64 * MIB
 
 
 class Sweep(NamedTuple):
@@ -45,6 +47,7 @@ class Plan:
     sizes: Sizes
     slab: int
     buffers: int
+    delivered_together: int
     read_limit: int
     write_staging: int
     reads_per_row: float
@@ -53,16 +56,25 @@ class Plan:
 
 
 class Planner:
-    """`buffered` is false when slabs are computed straight into the caller's array."""
+    """`buffered` is false when slabs are computed straight into the caller's array.
+
+    `converts` says that they change type, or are shrunk for a pyramid, on their way out.
+    """
 
     def __init__(
-        self, preparation: Preparation, algorithm: Algorithm, slices: range, buffered: bool
+        self,
+        preparation: Preparation,
+        algorithm: Algorithm,
+        slices: list[range],
+        buffered: bool,
+        converts: bool,
     ) -> None:
-        self._preparation, self._algorithm, self._slices = preparation, algorithm, slices
-        self._geometry, self._buffered = algorithm.geometry, buffered
+        self._preparation, self._algorithm, self._spans = preparation, algorithm, slices
+        self._geometry, self._buffered, self._converts = algorithm.geometry, buffered, converts
+        self._longest = max(map(len, slices))
         self._views = len(self._geometry.angles)
         self._slice_bytes = 4 * math.prod(self._geometry.slice_shape)
-        self._rows = self._geometry.rows_for(slices)
+        self._rows = self._geometry.rows_for(range(slices[0].start, slices[-1].stop))
         self._band = functools.cache(self._widest_band)
 
     def plan(self, limit: int) -> Plan:
@@ -98,7 +110,7 @@ class Planner:
         """Each slab sums groups of views. The thicker the slab, the fewer rows are read again."""
         if self._geometry.source is None:
             return
-        most = min(int(0.7 * limit) // self._slice_bytes, round_up(len(self._slices), TILE_DEPTH))
+        most = min(int(0.7 * limit) // self._slice_bytes, round_up(self._longest, TILE_DEPTH))
         slabs = [TILE_DEPTH * n for n in range(most // TILE_DEPTH, 0, -1)]
         slabs = slabs[:: max(len(slabs) // 16, 1)] + [n for n in (32, 24, 16, 8, 4, 2) if n <= most]
         # Multiples of 8, so that the fast kernel groups views as it would in one sweep.
@@ -111,12 +123,17 @@ class Planner:
                         yield _Choice(slab, block, group, int(self._buffered))
 
     def _slabs(self, thickness: int) -> list[range]:
-        first, stop = self._slices.start, self._slices.stop
+        return [slab for span in self._spans for slab in self._slabs_of(span, thickness)]
+
+    def _slabs_of(self, span: range, thickness: int) -> list[range]:
         if self._geometry.source is None or thickness % TILE_DEPTH:
-            return cut(self._slices, thickness)
+            return cut(span, thickness)
         # The fast kernel's tiles are aligned to the whole volume.
-        aligned = cut(range(round_down(first, TILE_DEPTH), stop), thickness)
-        return [range(max(slab.start, first), slab.stop) for slab in aligned]
+        aligned = cut(range(round_down(span.start, TILE_DEPTH), span.stop), thickness)
+        return [range(max(slab.start, span.start), slab.stop) for slab in aligned]
+
+    def _delivered_together(self, choice: _Choice) -> int:
+        return max(min(_DELIVERED // self._slice_bytes, choice.slab // (1 + 3 * self._converts)), 1)
 
     def _widest_band(self, thickness: int) -> int:
         return max(len(self._geometry.rows_for(slab)) for slab in self._slabs(thickness))
@@ -135,20 +152,32 @@ class Planner:
     def _plane(self) -> int:
         """The bytes of one float32 flat."""
         selection = self._preparation.selection
-        rows = selection.file_rows(self._preparation.rows_read(self._rows))
+        rows = self._preparation.rows_read(self._rows)
         return 4 * len(rows) * len(selection.read_columns) * (selection.options.values == "counts")
 
     def _computing(self, choice: _Choice) -> int:
         preparation, selection = self._preparation, self._preparation.selection
         views = self._preparation.views_read(slice(0, choice.views)).stop
-        # A block as stored, as float32, and after cropping or binning.
-        block = self._stored_block(choice) * (selection.projections.dtype.itemsize + 4)
+        # A block as stored, as float32, and under interpolated flats its gains.
+        groups = len(selection.flat_groups)
+        block = self._stored_block(choice) * (
+            selection.projections.dtype.itemsize + 4 + 4 * (groups > 1)
+        )
+        fine = choice.block * selection.row_bin
+        # It is cropped into a copy, and binned into another.
+        fine_rows = rows_held(preparation.fine_stages, fine, selection.scan.rows)
+        fine_rows += fine * (
+            selection.options.bin > 1 and selection.read_columns != selection.columns
+        )
         rows = choice.block + rows_held(preparation.stages, choice.block, self._geometry.rows)
-        tally = 4 * self._views * len(selection.file_rows(preparation.rows_read(self._rows)))
-        slabs = choice.buffers * min(choice.slab, len(self._slices)) * self._slice_bytes
-        mask = self._slice_bytes * selection.options.circle_mask
-        held = block + 4 * rows * views * self._geometry.columns + tally + slabs + mask
-        return held + PLANES_KEPT * self._plane() + self._algorithm.memory(self._sizes(choice))
+        pixels = fine_rows * len(selection.columns) + rows * self._geometry.columns
+        tables = sum(stage.tables for stage in preparation.stages)
+        tally = 4 * self._views * len(preparation.rows_read(self._rows))
+        slices = choice.buffers * min(choice.slab, self._longest) + selection.options.circle_mask
+        slices += 2 * self._converts * self._delivered_together(choice)
+        held = block + int(4 * views * pixels) + tables + tally + slices * self._slice_bytes
+        planes = (PLANES_KEPT - 1 + groups) * self._plane()
+        return held + planes + self._algorithm.memory(self._sizes(choice))
 
     def _least_reading(self, choice: _Choice) -> int:
         stack = self._preparation.selection.projections
@@ -164,7 +193,10 @@ class Planner:
     def _build(self, choice: _Choice, limit: int, least_once: int) -> Plan:
         slabs, rows_for = self._slabs(choice.slab), self._geometry.rows_for
         if choice.views == self._views:
-            sweeps = [Sweep(slice(0, self._views), self._rows, slabs)]
+            every = slice(0, self._views)
+            sweeps = [
+                Sweep(every, rows_for(s), self._slabs_of(s, choice.slab)) for s in self._spans
+            ]
         else:
             groups = [slice(g.start, g.stop) for g in cut(range(self._views), choice.views)]
             sweeps = [Sweep(group, rows_for(slab), [slab]) for slab in slabs for group in groups]
@@ -180,8 +212,10 @@ class Planner:
             sizes=self._sizes(choice),
             slab=max(map(len, slabs)),
             buffers=choice.buffers,
+            delivered_together=self._delivered_together(choice),
             read_limit=free - staging,
             write_staging=staging,
-            reads_per_row=read / (self._views * len(rows_read(self._rows))),
+            reads_per_row=read
+            / (self._views * sum(len(rows_read(rows_for(s))) for s in self._spans)),
             limit_to_read_once=None if choice.views == self._views else least_once,
         )

@@ -1,7 +1,5 @@
-"""From the stored values to attenuation on a straight detector: the corrections, in order."""
+"""From the stored values to attenuation on a straight detector, with a tally of what was mended."""
 
-import functools
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,25 +7,26 @@ import numpy as np
 
 from gdsbatch.device import Array, Device, device_of, to_numpy
 from gdsbatch.errors import InputError
-from recon.calibration import Calibration, calibrate
-from recon.corrections.flat_field import normalise_by_air, to_attenuation, to_transmission
+from recon import recipe
+from recon.calibration import Calibration, Usable, calibrate
+from recon.corrections.flat_field import normalise_by_air
 from recon.corrections.repair import repair
-from recon.corrections.resample import average_rows, bin_pixels, roll_margin, unroll
-from recon.report import Messages, listed
-from recon.scans.stacks import Key, Reader
+from recon.corrections.resample import bin_pixels
+from recon.findings import Findings
+from recon.report import Messages
+from recon.scans.reading import Reader
+from recon.scans.stacks import Key
 from recon.selection import Selection
 from recon.stages import Stage, Step, cut, flow, total_margin, widen
 
 # An edge is not air when it attenuates this fraction of what the row's densest part does.
 _EDGE_FRACTION, _LEAST_EDGE = 0.15, 0.03
 _EDGE_VIEWS = 16
+_CALIBRATING = ("flats", "flats_after", "darks", "flat_value", "dark_value", "zingers")
 
 
 class Preparation:
-    """The stages of one job, and a tally of the damage that they mended.
-
-    `center` is a binned column, and `taps` averages rows for coarse voxels.
-    """
+    """The stages of one job. `center` and `taps` are as for `recipe.straightening`."""
 
     def __init__(
         self,
@@ -38,74 +37,93 @@ class Preparation:
         taps: np.ndarray | None = None,
     ) -> None:
         self.selection, self._device = selection, device
-        self._has_steps = bool(steps)
-        self._extent = selection.binned_shape[0]
-        self._calibration: Calibration | None = None
-        self._step_damage: dict[str, Array] = {}
-        self._edges: dict[range, Array] = {}
-        self._damage: Array = None
-        self._rows = range(0)
-
-        early = [self._user_stage(step) for step in steps if step.stage == "transmission"]
+        self.calibration: Calibration | None = None
+        self._mixes_views = bool(steps) or selection.options.rings != "none"
         self._is_transmission = selection.options.values != "attenuation"
-        if early and not self._is_transmission:
-            early.insert(0, Stage(lambda block, *_: to_transmission(block)))
-        if early or self._is_transmission:
-            early.append(Stage(lambda block, *_: to_attenuation(block)))
-        self.stages = early + [self._user_stage(s) for s in steps if s.stage == "attenuation"]
-        self.stages.append(Stage(self._measure_edges))
-        if roll := math.radians(selection.options.detector_roll):
-            if self._extent == 1:
-                raise InputError("--detector-roll needs more than one row")
-            pivot = (selection.center_row + 0.5) / selection.row_bin - 0.5, center
-            margin = roll_margin(selection.binned_shape, pivot, roll)
-            self.stages.append(Stage(functools.partial(unroll, pivot=pivot, roll=roll), margin, 2))
-        if taps is not None and len(taps) > 1 and self._extent > 1:
-            self.stages.append(Stage(functools.partial(average_rows, taps=taps), len(taps) // 2, 2))
+        self._extent = selection.binned_shape[0]
+        # What has not been harvested yet. It stays on the device, so that no stage waits for it.
+        self._damage: dict[range, Array] = {}
+        self._step_damage: list[tuple[str, range, Array]] = []
+        self._edges: list[Array] = []
 
-    def rows_read(self, rows: range) -> range:
+        early, late = (
+            [self._user_stage(step) for step in steps if step.stage == stage]
+            for stage in ("transmission", "attenuation")
+        )
+        # These take the file's own rows, and the others binned rows.
+        self.fine_stages = recipe.before_binning(selection)
+        self.stages = [
+            *recipe.up_to_attenuation(selection, device, early),
+            *late,
+            Stage(self._measure_edges),
+            *recipe.straightening(selection, center, taps),
+        ]
+
+    def _binned_rows(self, rows: range) -> range:
         return widen(rows, total_margin(self.stages), self._extent)
 
+    def rows_read(self, rows: range) -> range:
+        """The file's rows that these binned rows are made from."""
+        fine = self.selection.file_rows(self._binned_rows(rows))
+        return widen(fine, total_margin(self.fine_stages), self.selection.scan.rows)
+
     def views_read(self, views: slice) -> slice:
-        """A user's step may mix views, so it is always given all of them."""
-        return slice(0, len(self.selection.views)) if self._has_steps else views
+        """A stage that may mix views is always given all of them."""
+        return slice(0, len(self.selection.views)) if self._mixes_views else views
 
     def keys(self, views: slice, rows: range, length: int) -> list[Key]:
         """What must be read for `blocks` to yield these rows."""
-        parts = cut(self.rows_read(rows), length)
-        return [self.selection.key(self.views_read(views), part) for part in parts]
+        selection = self.selection
+        frames = selection.views[self.views_read(views)]
+        parts = cut(self.rows_read(rows), length * selection.row_bin)
+        return [(frames, part, selection.read_columns) for part in parts]
 
-    def start(self, rows: range, reader: Reader, messages: Messages) -> None:
+    def start(
+        self, rows: range, reader: Reader, messages: Messages, usable: Usable | None = None
+    ) -> None:
         """Get ready to yield any of these rows."""
-        self._rows = self.selection.file_rows(self.rows_read(rows))
-        if self.selection.options.values == "counts":
-            self._calibration = calibrate(self.selection, self._rows, reader, messages)
-        self._damage = self._device.xp.zeros((len(self.selection.views), len(self._rows)), np.int32)
+        selection, read = self.selection, self.rows_read(rows)
+        if selection.options.values == "counts":
+            record = selection.options.record()
+            key = read, selection.read_columns, str([record[name] for name in _CALIBRATING])
+            self.calibration = reader.remembered(
+                key, lambda: calibrate(selection, read, reader, messages, usable)
+            )
 
     def blocks(
         self, read: Callable[[], Array], views: slice, rows: range, length: int
     ) -> Iterator[Array]:
         """Attenuation for `cut(rows, length)`, when `read` returns the blocks of `keys`."""
-        parts, wide = cut(self.rows_read(rows), length), self.views_read(views)
-        corrected = (self._correct(read(), wide, part) for part in parts)
-        blocks = flow(corrected, self.stages, rows, length, self._extent)
-        return blocks if wide == views else map(operator.itemgetter(views), blocks)
+        selection, wide = self.selection, self.views_read(views)
+        fine_rows, fine_length = (
+            selection.file_rows(self._binned_rows(rows)),
+            length * selection.row_bin,
+        )
+        blocks = (
+            self._correct(read(), wide, part) for part in cut(self.rows_read(rows), fine_length)
+        )
+        fine = flow(blocks, self.fine_stages, fine_rows, fine_length, selection.scan.rows)
+        done = flow(map(self._binned, fine), self.stages, rows, length, self._extent)
+        return done if wide == views else map(operator.itemgetter(views), done)
 
-    def _correct(self, block: Array, views: slice, binned_rows: range) -> Array:
-        selection, rows = self.selection, self.selection.file_rows(binned_rows)
-        if self._calibration:
-            self._calibration.apply(block, rows)
-        first = self._rows.index(rows.start)
-        self._damage[views, first : first + len(rows)] = repair(block, self._is_transmission)
+    def _correct(self, block: Array, views: slice, rows: range) -> Array:
+        selection = self.selection
+        if self.calibration:
+            self.calibration.apply(block, selection.views[views], rows)
+        if rows not in self._damage:
+            self._damage[rows] = self._device.xp.zeros((len(selection.views), len(rows)), np.int32)
+        self._damage[rows][views] = repair(block, self._is_transmission)
         start = selection.read_columns.start
         if air := selection.air:
             normalise_by_air(
                 block, slice(air.start - start, air.stop - start), self._is_transmission
             )
         block = block[:, :, selection.columns.start - start : selection.columns.stop - start]
-        if selection.options.bin > 1:
-            return bin_pixels(block, selection.row_bin, selection.options.bin)
         return self._device.xp.ascontiguousarray(block)
+
+    def _binned(self, block: Array) -> Array:
+        factor = self.selection.options.bin
+        return bin_pixels(block, self.selection.row_bin, factor) if factor > 1 else block
 
     def _user_stage(self, step: Step) -> Stage:
         def run(block: Array, rows: range, keep: range) -> Array:
@@ -118,8 +136,8 @@ class Preparation:
             part = self._device.put(result[:, keep.start - rows.start : keep.stop - rows.start])
             # Later stages work in place, so an array that the step may keep is copied.
             block = part.astype(np.float32, order="C", copy=result is not block)
-            mended = repair(block, step.stage == "transmission").sum()
-            self._step_damage[step.name] = mended + self._step_damage.get(step.name, 0)
+            mended = repair(block, step.stage == "transmission").sum(axis=0)
+            self._step_damage.append((f"step {step.name}", keep, mended))
             return block
 
         return Stage(run, int(step.margin), 3)
@@ -128,42 +146,33 @@ class Preparation:
         sample = block[:: max(len(block) // _EDGE_VIEWS, 1)]
         width = max(block.shape[2] // 128, 1)
         sides = sample[:, :, :width].mean(), sample[:, :, -width:].mean()
-        self._edges[rows] = device_of(block).xp.stack([*sides, sample.mean(axis=(0, 1)).max()])
+        self._edges.append(device_of(block).xp.stack([*sides, sample.mean(axis=(0, 1)).max()]))
         return block
 
-    def warn_of_damage(self, messages: Messages, open_side: int | None = None) -> None:
-        """`open_side` is the edge, 0 or 1, that an offset scan's sample is meant to cross."""
-        selection, damage = self.selection, to_numpy(self._damage)
-        is_blank = damage == len(selection.read_columns)
-        # A row that is blank in every view is the detector's fault, not a lost frame.
-        dead_rows = is_blank.all(axis=0)
-        if dead_rows.all():
-            raise InputError(
-                f"{selection.name} holds no usable values in rows {self._rows[0]}:"
-                f"{self._rows[-1] + 1}; check --values, --flats and --darks"
-            )
-        if dead_rows.any():
-            messages.warn(
-                f"{dead_rows.sum()} rows ({listed(np.array(self._rows)[dead_rows])}) "
-                "have no usable pixel in any view, and are taken as air"
-            )
-        if len(lost := selection.views[is_blank[:, ~dead_rows].any(axis=1)]):
-            messages.warn(
-                f"{len(lost)} views ({listed(lost)}) are blank, wholly or in some rows, and are "
-                "taken as air there, which falsifies the image; leave them out with --views"
-            )
-        # Pixels with no usable flat have had a warning of their own.
-        known = self._calibration.unusable if self._calibration else 0
-        if mended := int((damage - known)[~is_blank].sum()):
-            fault = "not finite or not above the dark" if self._is_transmission else "not finite"
-            messages.warn(f"{mended} pixels of the views are {fault}, and are interpolated")
-        for name, count in self._step_damage.items():
-            if count:
-                messages.warn(f"step {name} returned {count} unusable values, now interpolated")
-        *sides, densest = to_numpy(self._device.xp.stack(list(self._edges.values()))).T
-        edge = np.max([side for number, side in enumerate(sides) if number != open_side], axis=0)
-        if (edge > np.maximum(_EDGE_FRACTION * densest, _LEAST_EDGE)).any():
-            messages.warn(
-                f"the detector's edges are not air (attenuation up to {edge.max():.3g}): the "
-                "sample is wider than the view or the flats are off, so values are not quantitative"
-            )
+    def harvest(self, findings: Findings, open_side: int | None) -> None:
+        """Pass on what the rows so far showed, once all their views have been through.
+
+        `open_side` is the edge, 0 or 1, that an offset scan's sample is meant to cross.
+        """
+        xp, selection = self._device.xp, self.selection
+        if self._damage:
+            rows = np.concatenate([np.array(part) for part in self._damage])
+            damage = to_numpy(xp.concatenate(list(self._damage.values()), axis=1))
+            is_blank = damage == len(selection.read_columns)
+            # A row that is blank in every view is the detector's fault, not a lost frame.
+            is_dead = is_blank.all(axis=0)
+            findings.note("blank rows", rows, is_dead)
+            findings.note("has values", [0], ~is_dead.all(keepdims=True))
+            findings.note("blank views", selection.views, is_blank[:, ~is_dead].any(axis=1))
+            # Pixels with no usable flat have had a warning of their own.
+            if known := self.calibration:
+                damage -= known.unusable[(rows - known.rows.start) // known.rows.step]
+            findings.note("mended", rows, damage.sum(axis=0, where=~is_blank))
+        for kind, part, mended in self._step_damage:
+            findings.note(kind, part, to_numpy(mended))
+        if self._edges:
+            *sides, densest = to_numpy(xp.stack(self._edges)).T
+            edge = np.max([side for n, side in enumerate(sides) if n != open_side], axis=0)
+            is_thick = edge > np.maximum(_EDGE_FRACTION * densest, _LEAST_EDGE)
+            findings.note("edge", [0], (edge * is_thick).max(keepdims=True))
+        self._damage, self._step_damage, self._edges = {}, [], []

@@ -7,12 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from gdsbatch.display import html_table
 from gdsbatch.errors import InputError
 from gdsbatch.sizes import format_size
 
 
 def _python_warning(message: str) -> None:
     warnings.warn(message, stacklevel=2)
+
+
+def _ignore(_: str) -> None:
+    pass
 
 
 @dataclass
@@ -23,6 +28,15 @@ class Messages:
     strict: bool = False
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def unheard(cls) -> "Messages":
+        """Messages that are kept but not shown."""
+        return cls(_ignore)
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
 
     def warn(self, message: str) -> None:
         if self.strict:
@@ -46,8 +60,12 @@ class Result:
     output: str | None
     center: float
     shape: tuple[int, int, int]
+    dtype: str
     units: str
     voxel_size: float | None
+    # What an integer volume's 0 and largest value stand for.
+    output_range: tuple[float, float] | None
+    clipped_fraction: float
     algorithm: str
     device: str
     engine: str
@@ -60,7 +78,7 @@ class Result:
     reads_per_row: float
     slices_resumed: int
     seconds: float
-    # Seconds of `setup`, `reading`, `computing` and `writing`. Overlapped I/O counts as none.
+    # Seconds of `setup`, `reading`, `computing`, `writing` and `journal`; none for overlapped I/O.
     time_spent: dict[str, float]
     warnings: list[str]
     notes: list[str]
@@ -79,6 +97,12 @@ class Result:
             f"  {read} {format_size(self.bytes_read)} ({self.requests} requests in "
             f"{self.transfers} transfers), {wrote} {format_size(self.bytes_written)}",
         ]
+        if self.output_range:
+            low, high = self.output_range
+            clipped = "" if self.dry_run else f"; {self.clipped_fraction:.3%} clipped"
+            lines.append(f"  {self.dtype} for {low}:{high}{clipped}")
+        if self.slices_resumed:
+            lines.append(f"  {self.slices_resumed} slices were finished before")
         if not self.dry_run:
             lines.append(
                 f"  {self.seconds:.2f} s: setup {spent['setup']:.2f}, computing "
@@ -86,3 +110,12 @@ class Result:
                 f"for writes {spent['writing']:.2f}; bound by {max(spent, key=spent.__getitem__)}"
             )
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+    def _repr_html_(self) -> str:
+        facts = {name: value for name, value in self.as_json().items() if value not in (None, [])}
+        facts |= {name: format_size(facts[name]) for name in ("bytes_read", "bytes_written")}
+        facts["seconds"] = f"{self.seconds:.2f}"
+        facts["time_spent"] = ", ".join(f"{k} {v:.2f} s" for k, v in self.time_spent.items())
+        remarks = [*facts.pop("warnings", ()), *facts.pop("notes", ())]
+        title = "Plan" if facts.pop("dry_run") else "Reconstruction"
+        return html_table(title, [(k.replace("_", " "), v) for k, v in facts.items()], remarks)

@@ -13,7 +13,10 @@ from recon.options import SCAN_GROUPS, Options, specs
 from recon.parsing import within
 from recon.report import Messages, listed
 from recon.scans import Scan, with_options
-from recon.scans.stacks import Key, Stack
+from recon.scans.stacks import Stack
+
+# Each group of flats takes the memory of a frame. More than this are averaged instead.
+_MOST_FLAT_GROUPS = 64
 
 
 @dataclass(frozen=True)
@@ -62,30 +65,41 @@ class Selection:
         air = self.air or self.columns
         return range(min(air.start, self.columns.start), max(air.stop, self.columns.stop))
 
+    @property
+    def flat_groups(self) -> dict[float, tuple[Stack, ...]]:
+        """The flats by where among the views they were taken. Unknown places make one group."""
+        positions = sorted({stack.position for stack in self.flats if stack.position is not None})
+        if not 1 < len(positions) <= _MOST_FLAT_GROUPS or any(
+            s.position is None for s in self.flats
+        ):
+            return {0.0: self.flats}
+        return {at: tuple(s for s in self.flats if s.position == at) for at in positions}
+
     def file_rows(self, rows: range) -> range:
         """The file's rows behind binned rows. Only unbinned rows may have a step."""
         return range(rows.start * self.row_bin, rows.stop * self.row_bin, rows.step)
 
-    def key(self, views: slice, rows: range) -> Key:
-        return self.views[views], self.file_rows(rows), self.read_columns
-
 
 def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> Selection:
     scan = with_options(scan, {key: parsed[key] for key in parsed if key in specs(SCAN_GROUPS)})
-    options = Options(**{**parsed, **scan._given})
-    stack = scan._source.projections
+    options, stack = Options(**{**scan._settings, **parsed}), scan._projections
+    if scan._source.refusal:
+        raise InputError(scan._source.refusal)
     if scan.angles is None:
-        raise InputError(f"{stack.name} comes with no angles; give --angles FILE or --angles 0:180")
+        said = "".join(f" ({note})" for note in scan._messages.notes if "angle" in note)
+        raise InputError(
+            f"{stack.name} comes with no angles{said}; give --angles FILE or --angles 0:180"
+        )
     messages.notes += scan._messages.notes
     for warning in scan._messages.warnings:
         messages.warn(warning)
     if stack.layout and stack.layout.fallback:
         messages.notes.append(
-            f"{stack.name} is read by h5py, not by the engine, since it uses "
-            f"{stack.layout.fallback.reason}; that is slower"
+            f"{stack.name} is read by {stack.layout.fallback.library}, not by the engine, "
+            f"since it uses {stack.layout.fallback.reason}; that is slower"
         )
 
-    views = _views(stack, options)
+    views = _views(stack, options, messages)
     angles = np.radians(scan.angles[views])
     if np.ptp(angles) == 0:
         raise InputError(
@@ -101,16 +115,24 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> Selectio
     )
     flats, darks = _flats_and_darks(scan, options)
     pixel, source = _beam(scan, options)
+    _check_companions(parsed, options)
     return Selection(scan, options, stack, flats, darks, views, angles, columns, air, pixel, source)
 
 
-def _views(stack: Stack, options: Options) -> np.ndarray:
+def _views(stack: Stack, options: Options, messages: Messages) -> np.ndarray:
     spans = options.views or (slice(None),)
     views = np.unique(np.concatenate([within(s, len(stack), "--views", "views") for s in spans]))
-    if len(unwritten := np.intersect1d(views, stack.unwritten())):
+    unwritten, holes = stack.unwritten(), stack.layout and stack.layout.holes
+    if holes == "fill" and options.values == "attenuation":
+        # Zarr leaves out a chunk of zeros, which here is air.
+        unwritten = np.flatnonzero(stack.written() == 0)
+    elif holes == "gaps" and 0 < stack.written().max() < 1:
+        messages.warn(f"{stack.name} has no source for a part of every frame, which reads as fill")
+    if len(unwritten := np.intersect1d(views, unwritten)):
         good = np.setdiff1d(views, unwritten)
         raise InputError(
-            f"{stack.name}: views {listed(unwritten)} were never written; "
+            f"{stack.name}: views {listed(unwritten)} were never written"
+            + (f" ({stack.gap} is missing); " if stack.gap else "; ")
             + (f"use the others with --views {listed(good)}" if len(good) else "there is no data")
         )
     return views
@@ -118,7 +140,7 @@ def _views(stack: Stack, options: Options) -> np.ndarray:
 
 def _flats_and_darks(scan: Scan, options: Options) -> tuple[tuple[Stack, ...], tuple[Stack, ...]]:
     if options.values != "counts":
-        for name in ("flats", "darks", "flat_value", "dark_value"):
+        for name in ("flats", "flats_after", "darks", "flat_value", "dark_value"):
             if getattr(options, name) not in (None, ()):
                 raise InputError(
                     f"--{name.replace('_', '-')} corrects counts, not --values {options.values}"
@@ -126,11 +148,21 @@ def _flats_and_darks(scan: Scan, options: Options) -> tuple[tuple[Stack, ...], t
         return (), ()
     if not scan.flats and options.flat_value is None and options.air_columns is None:
         raise InputError(
-            f"{scan._source.projections.name} has no flat frames. Give --flats FILE, "
+            f"{scan._projections.name} has no flat frames. Give --flats FILE, "
             "--flat-value N or --air-columns A:B; or if it is already corrected, "
             "--values transmission or --values attenuation"
         )
     return scan._flats, scan._darks
+
+
+def _check_companions(given: Mapping[str, Any], options: Options) -> None:
+    """An option that would do nothing is more likely a mistake than a wish."""
+    if "phase" not in given and "delta_beta" in given:
+        raise InputError("--delta-beta needs --phase paganin")
+    if "rings" not in given and given.keys() & {"ring_size", "ring_snr"}:
+        raise InputError("--ring-size and --ring-snr need --rings")
+    if options.output_range and not options.dtype.startswith("uint"):
+        raise InputError(f"--output-range is for --dtype uint16 or uint8, not {options.dtype}")
 
 
 def _beam(scan: Scan, options: Options) -> tuple[float | None, float | None]:

@@ -140,8 +140,8 @@ def simulate(
         description = Description(
             shape, np.dtype(np.uint16), details=details, decorate=add_metadata
         )
-        output = Output(path, description, overwrite=overwrite)
-        with Volume(output, device, engine, MOST_STAGING) as volume:
+        output = Output(path, overwrite=overwrite)
+        with Volume(output, description, device, engine, MOST_STAGING) as volume:
             together = min(max(_PIXELS_AT_ONCE // (scan.rows * scan.columns), 1), 4096)
             for views in cut(range(len(scan.angles)), together):
                 volume[views.start : views.stop] = detect(

@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from gdsbatch.device import Array, Device, to_numpy
+from gdsbatch.device import Array, Device
+from recon.planner import Plan
 
 
 class Sink(Protocol):
@@ -43,12 +44,17 @@ class InPlace:
 
 
 class HandOff:
-    """A thread assigns each slab to a volume, on disk or the host, while the next is computed."""
+    """A thread delivers each slab, with its first slice's number, while the next is computed."""
 
-    def __init__(self, volume: Any, slices: range, device: Device, slab: int, buffers: int) -> None:
-        self._volume, self._first, self._device = volume, slices.start, device
-        shape = slab, *volume.shape[1:]
-        self._buffers = deque(device.xp.empty(shape, np.float32) for _ in range(buffers))
+    def __init__(
+        self,
+        deliver: Callable[[int, Array], None],
+        device: Device,
+        shape: tuple[int, ...],
+        plan: Plan,
+    ) -> None:
+        self._deliver, self._device, self._together = deliver, device, plan.delivered_together
+        self._buffers = deque(device.xp.empty(shape, np.float32) for _ in range(plan.buffers))
         self._leaving: deque[Future[None]] = deque()
         self._thread = ThreadPoolExecutor(1, "recon-output", device.start_thread)
         self._is_closing = False
@@ -64,14 +70,10 @@ class HandOff:
 
     def _assign(self, slab: range, values: Array, computed: Callable[[], None]) -> None:
         computed()
-        if isinstance(self._volume, np.ndarray):
-            values = to_numpy(values)
         # In parts, so that a job that is stopping does not wait for a whole slab.
-        together = max((64 << 20) // values[0].nbytes, 1)
-        for start in range(0, len(slab), together):
+        for start in range(0, len(slab), self._together):
             if not self._is_closing:
-                part, first = values[start : start + together], slab.start - self._first + start
-                self._volume[first : first + len(part)] = part
+                self._deliver(slab.start + start, values[start : start + self._together])
         self._device.synchronize()
 
     def drain(self) -> None:

@@ -42,12 +42,15 @@ class Step:
 class Stage:
     """`function(block, rows, keep)` returns rows `keep`, given a block that holds `rows`.
 
-    `rows` reaches `margin` beyond `keep`. The function may allocate `scratch` blocks of that size.
+    `rows` reaches `margin` beyond `keep`. The function may allocate `scratch` blocks of that size,
+    and `tables` bytes. Its rows are `width` times as wide as the detector's.
     """
 
     function: Callable[[Array, range, range], Array]
     margin: int = 0
     scratch: int = 0
+    width: float = 1.0
+    tables: int = 0
 
 
 def cut(rows: range, length: int) -> list[range]:
@@ -62,13 +65,14 @@ def total_margin(stages: Sequence[Stage]) -> int:
     return sum(stage.margin for stage in stages)
 
 
-def rows_held(stages: Sequence[Stage], length: int, extent: int) -> int:
+def rows_held(stages: Sequence[Stage], length: int, extent: int) -> float:
     """The most rows that `flow` and its stages hold at once, beside the block coming in."""
-    held = 0
+    held = 0.0
     for stage in stages:
         wide = min(length + 2 * stage.margin, extent)
         # With a margin: the blocks that are kept for it, and the copy that joins them.
-        held += stage.scratch * wide + (2 * wide + 2 * length if stage.margin else 0)
+        kept = 2 * wide + 2 * length if stage.margin else 0
+        held += (stage.scratch * wide + kept) * stage.width
     return held
 
 

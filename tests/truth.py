@@ -200,7 +200,20 @@ def write_scan(path, *, units="degrees", storage=None, file=None, **datasets):
     return path
 
 
+OUTPUTS = ["out.h5", "out", "out.tif", "out.zarr", "out.npy"]
+
+
 def read_volume(path):
+    """An output, by its format's own library."""
+    if path.suffix == ".zarr":
+        import zarr
+
+        return zarr.open_group(path, mode="r")["0"][...]
+    if path.suffix == ".tif":
+        with tifffile.TiffFile(path) as file:
+            return file.asarray().reshape(-1, *file.pages.first.shaped[2:4])
+    if path.suffix == ".npy":
+        return np.load(path)
     if path.is_dir():
         return np.stack([tifffile.imread(file) for file in sorted(path.glob("*.tif"))])
     with h5py.File(path) as file:

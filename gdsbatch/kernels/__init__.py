@@ -43,14 +43,15 @@ def blocks_for(count: int, per_block: int) -> int:
     return math.ceil(count / per_block)
 
 
-def in_threads(function: Callable[..., None], count: int, *arguments: Any) -> None:
+def in_threads(function: Callable[..., None], count: int, *arguments: Any, most: int = 0) -> None:
     """Call `function(start, stop, *arguments)` over `range(count)`, on every core.
 
     The twins release the GIL and run in Python's threads, because Numba's own thread pool aborts
-    when two threads enter it at once.
+    when two threads enter it at once. A call cannot be interrupted, so a slow function should
+    get at `most` a few indices.
     """
     # More parts than cores evens out parts of unequal cost.
-    parts = min(count, 4 * cpu_count())
+    parts = min(count, max(4 * cpu_count(), count // (most or count)))
     edges = [count * part // parts for part in range(parts + 1)]
     list(_threads().map(lambda a, b: function(a, b, *arguments), edges[:-1], edges[1:]))
 

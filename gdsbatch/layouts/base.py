@@ -1,15 +1,20 @@
 """What every file format is reduced to: a grid of equal chunks, each stored as one extent."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from gdsbatch.codecs import Filter
 from gdsbatch.errors import InputError, reported_as
 from gdsbatch.layouts.selection import Selection
+
+MOST_CHUNKS, MOST_BYTES = 1 << 26, 1 << 50
+_LISTED_DATASETS = 12
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,17 @@ class File:
             status = os.stat(path)
         return cls(Path(path).resolve(), status.st_ino, status.st_size, status.st_mtime_ns)
 
+    def is_unchanged(self) -> bool:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return False
+        return (status.st_ino, status.st_size, status.st_mtime_ns) == (
+            self.inode,
+            self.size,
+            self.modified,
+        )
+
 
 class Extents(NamedTuple):
     """The stored chunks, in the order of their row-major number in the grid.
@@ -40,11 +56,19 @@ class Extents(NamedTuple):
     size: np.ndarray
     skipped: np.ndarray
 
+    @classmethod
+    def of(cls, chunk: Any, offset: Any, size: Any, file: Any = 0, skipped: Any = 0) -> "Extents":
+        """From columns in any order of chunks. One number serves for a whole column."""
+        order = np.argsort(chunk)
+        columns = (np.asarray(each, np.int64) for each in (chunk, file, offset, size, skipped))
+        return cls(*(np.broadcast_to(each, order.shape)[order] for each in columns))
+
 
 class Fallback(NamedTuple):
     """A format library's own read, for what the engines cannot fetch, and why it is needed."""
 
     read: Callable[[Selection], np.ndarray]
+    library: str
     reason: str
 
 
@@ -59,10 +83,18 @@ class Layout:
     files: tuple[File, ...]
     extents: Extents
     # In the order in which they were applied when writing.
-    filters: tuple[str, ...] = ()
+    filters: tuple[Filter, ...] = ()
     # The value of elements whose chunk was never written.
     fill: complex = 0
     fallback: Fallback | None = None
+    # The axes as they lie in a chunk, outermost first, where that is not their own order.
+    order: tuple[int, ...] = ()
+    # What an absent chunk may be, besides lost: a gap between a mosaic's parts, or all `fill`.
+    holes: Literal["lost", "gaps", "fill"] = "lost"
+
+    def __post_init__(self) -> None:
+        check_dtype(self.stored, self.name)
+        count_chunks(self.shape, self.chunks, self.name)
 
     @property
     def dtype(self) -> np.dtype:
@@ -75,6 +107,28 @@ class Layout:
             return np.zeros_like(chunk), np.zeros(len(chunk), bool)
         place = np.minimum(known.searchsorted(chunk), len(known) - 1)
         return place, known[place] == chunk
+
+
+def count_chunks(shape: tuple[int, ...], chunks: tuple[int, ...], name: str) -> int:
+    """The chunks in a grid. An absurd one is refused, before anything is allocated for it."""
+    if min(chunks, default=1) < 1 or max(math.prod(shape), math.prod(chunks)) > MOST_BYTES:
+        raise InputError(f"{name} is {shape} in chunks of {chunks}; the limit is 2^50 elements")
+    count = math.prod(-(-extent // width) for extent, width in zip(shape, chunks, strict=True))
+    if count > MOST_CHUNKS:
+        raise InputError(f"{name} has {count} chunks of {chunks}; the limit is {MOST_CHUNKS}")
+    return count
+
+
+def choose_dataset(path: Any, name: str | None, shapes: dict[str, tuple[int, ...]]) -> str:
+    """For a file that lacks the dataset looked for: its only one, or an error that lists them."""
+    if name is None and len(shapes) == 1:
+        return next(iter(shapes))
+    largest = sorted(shapes, key=lambda key: -math.prod(shapes[key]))[:_LISTED_DATASETS]
+    listed = ", ".join(f"{key} {shapes[key]}" for key in largest)
+    raise InputError(
+        f"{path} has no dataset {name or '/exchange/data'}. "
+        f"Choose one with --dataset: {listed or 'none'}"
+    )
 
 
 def check_dtype(dtype: np.dtype, name: str) -> None:

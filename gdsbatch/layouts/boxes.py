@@ -42,15 +42,17 @@ class _Segments(NamedTuple):
 def cut_into_boxes(layout: Layout, selection: Selection, largest: int) -> Boxes:
     """The boxes of a selection that is not empty, none spanning more than `largest` bytes."""
     item = layout.stored.itemsize
-    source = _strides(layout.chunks, item)
     target = _strides([axis.length for axis in selection.axes], item)
     grid = _strides([-(-n // c) for n, c in zip(layout.shape, layout.chunks, strict=True)], 1)
+    # From here on, the axes are in the order in which they are stored.
+    order = layout.order or range(len(grid))
+    axes = [selection.axes[number] for number in order]
+    chunks, target, grid = ([each[n] for n in order] for each in (layout.chunks, target, grid))
+    source = _strides(chunks, item)
     # Leaving out less than a block saves no I/O, and a filtered chunk is fetched whole anyway.
-    widths = _box_widths(layout, selection, source, largest, largest if layout.filters else BLOCK)
+    widths = _box_widths(axes, chunks, item, largest, largest if layout.filters else BLOCK)
 
-    segments = [
-        _segments(*each) for each in zip(selection.axes, layout.chunks, widths, strict=True)
-    ]
+    segments = [_segments(*each) for each in zip(axes, chunks, widths, strict=True)]
     chunk = _outer_sum([s.chunk * n for s, n in zip(segments, grid, strict=True)])
     start = _outer_sum([s.start * n for s, n in zip(segments, source, strict=True)])
     place = _outer_sum([s.place * n for s, n in zip(segments, target, strict=True)])
@@ -59,7 +61,7 @@ def cut_into_boxes(layout: Layout, selection: Selection, largest: int) -> Boxes:
     strides = np.zeros(2 * _BOX_AXES, np.int64)
     wide = [number for number, width in enumerate(widths) if width > 1]
     for column, number in enumerate(wide, _BOX_AXES - len(wide)):
-        axis = selection.axes[number]
+        axis = axes[number]
         counts[..., column] = segments[number].length.reshape(-1, *[1] * (len(widths) - number - 1))
         strides[column] = source[number] * axis.step
         strides[_BOX_AXES + column] = -target[number] if axis.reverse else target[number]
@@ -97,13 +99,13 @@ def _outer_sum(terms: list[np.ndarray]) -> np.ndarray:
 
 
 def _box_widths(
-    layout: Layout, selection: Selection, source: list[int], largest: int, gap: int
+    axes: list[Axis], chunks: list[int], item: int, largest: int, gap: int
 ) -> list[int]:
     """How many indices of each axis a box may hold, growing from the innermost axis outwards."""
-    widths, span = [1] * len(source), layout.stored.itemsize
+    source, widths, span = _strides(chunks, item), [1] * len(axes), item
     for number in reversed(range(len(source))):
-        axis = selection.axes[number]
-        wanted = min(int(axis.counts.max()), -(-layout.chunks[number] // axis.step))
+        axis = axes[number]
+        wanted = min(int(axis.counts.max()), -(-chunks[number] // axis.step))
         if wanted == 1:
             continue
         stride = source[number] * axis.step

@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -12,13 +13,24 @@ from typing import Any
 import h5py
 import numpy as np
 
+from gdsbatch.codecs import Filter
+from gdsbatch.codecs.host import Unshuffle, inflate
 from gdsbatch.errors import Error, InputError, StorageError
-from gdsbatch.layouts.base import Extents, Fallback, File, Layout, check_dtype
+from gdsbatch.layouts.base import (
+    Extents,
+    Fallback,
+    File,
+    Layout,
+    check_dtype,
+    choose_dataset,
+    count_chunks,
+)
 from gdsbatch.layouts.selection import Selection
+from gdsbatch.layouts.virtual import resolve
 
-_CODECS = {h5py.h5z.FILTER_DEFLATE: "gzip", h5py.h5z.FILTER_SHUFFLE: "shuffle"}
-_LISTED_DATASETS = 12
-_VIRTUAL_DEPTH = 8
+_GZIP, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
+# How deep groups, links and virtual datasets are followed, and how many objects are searched.
+MOST_DEPTH, MOST_NODES = 16, 1 << 16
 
 
 @contextmanager
@@ -36,7 +48,7 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         elif number:
             reason = os.strerror(number)
         elif not h5py.is_hdf5(path):
-            reason = "it is not an HDF5 file"
+            reason = "it is not an HDF5 file, nor named .tif, .npy or .mrc (raw needs --raw-shape)"
         else:
             reason = f"it is damaged or incomplete ({error})"
         raise InputError(f"cannot read {path}: {reason}") from error
@@ -47,54 +59,95 @@ def find_dataset(file: h5py.File, name: str | None) -> h5py.Dataset:
     wanted = name or "/exchange/data"
     if isinstance(found := file.get(wanted), h5py.Dataset):
         return found
-    link = file.get(wanted, getlink=True) if found is None else None
-    if isinstance(link, h5py.ExternalLink):
+    nodes = walk(file)
+    if isinstance(link := nodes.get("/" + wanted.strip("/")), h5py.ExternalLink):
         raise InputError(
             f"{file.filename}: {wanted} links to {link.path} in {link.filename}, "
             "which is missing or unreadable"
         )
-    datasets: list[h5py.Dataset] = []
-    file.visititems(lambda _, node: datasets.append(node) if hasattr(node, "shape") else None)
-    if name is None and len(datasets) == 1:
-        return datasets[0]
-    datasets.sort(key=lambda dataset: -(dataset.size or 0))
-    listed = ", ".join(f"{each.name} {each.shape}" for each in datasets[:_LISTED_DATASETS])
-    raise InputError(
-        f"{file.filename} has no dataset {wanted}. Choose one with --dataset: {listed or 'none'}"
-    )
+    datasets = {node: path for path, node in reversed(nodes.items()) if hasattr(node, "shape")}
+    shapes = {path: node.shape or () for node, path in reversed(datasets.items())}
+    return nodes[choose_dataset(file.filename, name, shapes)]
+
+
+def walk(file: h5py.File) -> dict[str, Any]:
+    """Every group and dataset by its path, through links too. A link that dangles is itself."""
+    nodes: dict[str, Any] = {}
+    waiting, seen = deque([("", file["/"])]), set()
+    while waiting:
+        path, group = waiting.popleft()
+        for key in group:
+            try:
+                node = group[key]
+            except (KeyError, OSError, RuntimeError):
+                node = _dangling(group, key)
+            nodes[f"{path}/{key}"] = node
+            if len(nodes) > MOST_NODES:
+                raise InputError(f"{file.filename} has over {MOST_NODES} objects; use --dataset")
+            is_new = isinstance(node, h5py.Group) and node not in seen
+            if is_new and path.count("/") < MOST_DEPTH:
+                seen.add(node)
+                waiting.append((f"{path}/{key}", node))
+    return nodes
+
+
+def _dangling(group: h5py.Group, key: str) -> Any:
+    """The link that breaks a chain of soft links."""
+    link = None
+    with suppress(KeyError, OSError, RuntimeError):
+        for _ in range(MOST_DEPTH):
+            if not isinstance(link := group.get(key, getlink=True), h5py.SoftLink):
+                break
+            key = link.path
+    return link
 
 
 def hdf5_layout(path: Path, name: str | None) -> Layout:
-    with open_hdf5(path) as file:
-        dataset = find_dataset(file, name)
-        label = f"{path}::{name or dataset.name}"
-        if dataset.shape is None:
-            raise InputError(f"{label} is empty")
-        check_dtype(dataset.dtype, label)
-        # Behind an external link, the offsets belong to the linked file.
-        home = File.at(dataset.file.filename)
-        settings = dataset.id.get_create_plist()
-        filters = [settings.get_filter(index) for index in range(settings.get_nfilters())]
-        reason = _why_not_direct(dataset, filters, label)
-        extents = _extents(dataset)
-        if len(extents.chunk) and not reason and (extents.offset + extents.size).max() > home.size:
-            raise InputError(f"{label} is cut short: its data run past the end of {home.path}")
-        reader = functools.partial(_read_with_h5py, home.path, dataset.name)
-        return Layout(
-            name=label,
-            shape=dataset.shape,
-            stored=dataset.dtype,
-            chunks=dataset.chunks or tuple(max(n, 1) for n in dataset.shape),
-            files=(home, *_virtual_sources(dataset, label, _VIRTUAL_DEPTH)),
-            extents=extents,
-            filters=() if reason else tuple(_CODECS[code] for code, *_ in filters),
-            fill=dataset.fillvalue,
-            fallback=Fallback(reader, reason) if reason else None,
-        )
+    @functools.cache
+    def opened(path: Path, name: str | None, depth: int) -> Layout:
+        with open_hdf5(path) as file:
+            dataset = find_dataset(file, name)
+            layout = _own_layout(dataset, f"{path}::{name or dataset.name}")
+            if not dataset.is_virtual:
+                return layout
+            if depth == MOST_DEPTH:
+                raise InputError(f"{layout.name} nests virtual datasets over {MOST_DEPTH} deep")
+            return resolve(dataset, layout, functools.partial(opened, depth=depth + 1))
+
+    return opened(path, name, 0)
+
+
+def _own_layout(dataset: h5py.Dataset, label: str) -> Layout:
+    if dataset.shape is None:
+        raise InputError(f"{label} is empty")
+    check_dtype(dataset.dtype, label)
+    chunks = dataset.chunks or tuple(max(n, 1) for n in dataset.shape)
+    count_chunks(dataset.shape, chunks, label)
+    # Behind an external link, the offsets belong to the linked file.
+    home = File.at(dataset.file.filename)
+    settings = dataset.id.get_create_plist()
+    filters = [settings.get_filter(index) for index in range(settings.get_nfilters())]
+    reason = _why_not_direct(dataset, filters, label)
+    extents = _extents(dataset)
+    if len(extents.chunk) and not reason and (extents.offset + extents.size).max() > home.size:
+        raise InputError(f"{label} is cut short: its data run past the end of {home.path}")
+    reader = functools.partial(_read_with_h5py, home.path, dataset.name)
+    decoders: dict[int, Filter] = {_GZIP: inflate, _SHUFFLE: Unshuffle(dataset.dtype.itemsize)}
+    return Layout(
+        name=label,
+        shape=dataset.shape,
+        stored=dataset.dtype,
+        chunks=chunks,
+        files=(home,),
+        extents=extents,
+        filters=() if reason else tuple(decoders[code] for code, *_ in filters),
+        fill=dataset.fillvalue,
+        fallback=Fallback(reader, "h5py", reason) if reason else None,
+    )
 
 
 def _why_not_direct(dataset: h5py.Dataset, filters: list[Any], label: str) -> str | None:
-    foreign = [(code, name) for code, _, _, name in filters if code not in _CODECS]
+    foreign = [(code, name) for code, _, _, name in filters if code not in (_GZIP, _SHUFFLE)]
     for code, name in foreign:
         if not h5py.h5z.filter_avail(code):
             with suppress(ImportError):
@@ -107,7 +160,7 @@ def _why_not_direct(dataset: h5py.Dataset, filters: list[Any], label: str) -> st
     if foreign:
         return f"HDF5 filter {foreign[0][0]}"
     if dataset.is_virtual:
-        return "a virtual dataset"
+        return "a virtual dataset whose parts differ in type, filters or shape"
     if dataset.external or dataset.id.get_create_plist().get_layout() == h5py.h5d.COMPACT:
         return "compact or external storage"
     if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
@@ -135,28 +188,7 @@ def _extents(dataset: h5py.Dataset) -> Extents:
     if dataset.chunks:
         for corner, extent, width in zip(table.T[3:], dataset.shape, dataset.chunks, strict=True):
             chunk = chunk * -(-extent // width) + corner // width
-    order = np.argsort(chunk)
-    offset, size, skipped = table[order, :3].T
-    return Extents(chunk[order], np.zeros_like(chunk), offset, size, skipped)
-
-
-def _virtual_sources(dataset: h5py.Dataset, label: str, depth: int) -> list[File]:
-    """The files behind a virtual dataset. HDF5 would read a missing one as fill, silently."""
-    if not dataset.is_virtual:
-        return []
-    if not depth:
-        raise InputError(f"{label} nests virtual datasets more than {_VIRTUAL_DEPTH} deep")
-    home, files = Path(dataset.file.filename), []
-    for source, name in {(s.file_name, s.dset_name) for s in dataset.virtual_sources()}:
-        places = (
-            [home] if source == "." else [home.parent / source, home.parent / Path(source).name]
-        )
-        path = next((place for place in places if place.exists()), None)
-        if path is None:
-            raise InputError(f"{label} takes its data from {source}, which is missing")
-        with open_hdf5(path) as file:
-            files += [File.at(path), *_virtual_sources(find_dataset(file, name), label, depth - 1)]
-    return files
+    return Extents.of(chunk, table[:, 0], table[:, 1], skipped=table[:, 2])
 
 
 def _read_with_h5py(path: Path, name: str, selection: Selection) -> np.ndarray:

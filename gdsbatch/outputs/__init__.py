@@ -1,23 +1,31 @@
 """Output formats. Each lays out empty files, and says where every slice's bytes belong."""
 
 import os
+from importlib import import_module
 from pathlib import Path
 
 from gdsbatch.errors import InputError
 from gdsbatch.outputs.base import Format
 
+# Each is imported when it is needed, with its library.
+_FORMATS = {
+    **dict.fromkeys((".h5", ".hdf5", ".hdf"), "hdf5.Hdf5Format"),
+    **dict.fromkeys((".tif", ".tiff"), "bigtiff.BigTiffFormat"),
+    ".zarr": "ome_zarr.OmeZarrFormat",
+    ".npy": "npy.NpyFormat",
+    "": "tiff_folder.TiffFolderFormat",
+}
+
 
 def format_for(path: str | os.PathLike[str]) -> Format:
-    suffix = "" if os.fspath(path).endswith("/") else Path(path).suffix.lower()
-    if suffix in (".h5", ".hdf5", ".hdf"):
-        from gdsbatch.outputs.hdf5 import Hdf5Format
-
-        return Hdf5Format()
-    if not suffix:
-        from gdsbatch.outputs.tiff_folder import TiffFolderFormat
-
-        return TiffFolderFormat()
-    raise InputError(
-        f"cannot write {path}: {suffix} is not an output format. Use .h5 for HDF5, "
-        "or no suffix or a trailing / for a folder of TIFFs"
-    )
+    suffix = Path(path).suffix.lower()
+    # A shell completes an existing Zarr's name with a slash.
+    if os.fspath(path).endswith("/") and suffix != ".zarr":
+        suffix = ""
+    if suffix not in _FORMATS:
+        raise InputError(
+            f"cannot write {path}: {suffix} is not an output format. Use .h5, .tif, .zarr or .npy, "
+            "or no suffix or a trailing / for a folder of TIFFs"
+        )
+    module, name = _FORMATS[suffix].split(".")
+    return getattr(import_module(f"{__name__}.{module}"), name)()

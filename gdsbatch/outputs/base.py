@@ -1,22 +1,20 @@
 """What the output formats have in common."""
 
-import ctypes
-import errno
+import functools
+import json
 import math
-import os
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from gdsbatch.mounts import is_in_memory
+from gdsbatch.errors import InputError
 from gdsbatch.version import __version__
 
 FORMAT_VERSION = 1
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass(frozen=True)
@@ -64,55 +62,78 @@ class SliceMap:
     slices_per_slot: int
     padded: bool
     header: bytes = b""
+    # The next level of a pyramid, whose slices are half as high and wide.
+    coarser: "SliceMap | None" = None
+
+    @property
+    def slice_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def levels(self) -> list["SliceMap"]:
+        return [self, *(self.coarser.levels() if self.coarser else [])]
 
 
-class Format(Protocol):
-    is_folder: bool
+class Format:
+    """A format in one file. `path` is the output's, or its partial's."""
+
+    is_folder = False
 
     def space(self, volume: Description) -> int:
         """The bytes that the output will take. Refuses a volume that the format cannot hold."""
+        raise NotImplementedError
 
-    def lay_out(self, path: Path, volume: Description) -> SliceMap:
+    def lay_out(self, path: Path, volume: Description) -> None:
         """Create the output with its record, and reserve the space for its slices."""
+        raise NotImplementedError
+
+    def places(self, path: Path, volume: Description) -> SliceMap:
+        """The map of an output that has been laid out."""
+        raise NotImplementedError
 
     def read_record(self, path: Path) -> dict[str, Any] | None:
         """The record of an existing output, or None if this program did not write it."""
+        raise NotImplementedError
 
-    def own_names(self, record: dict[str, Any]) -> set[str]:
-        """The names of the files that this program writes in such a folder."""
+    def amend(self, path: Path, volume: Description) -> None:
+        """Bring the record's numbers up to date, durably."""
+        raise NotImplementedError
+
+    def own_names(self, record: dict[str, Any] | None) -> set[str]:
+        """What this program writes in such a folder, as relative paths."""
+        return set()
 
 
-def reserve(path: Path, size: int) -> None:
-    """Give a file this size, and claim its blocks where that costs only metadata."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+def padded_record(volume: Description, size: int | None = None) -> bytes:
+    """The record as JSON, with spaces after it so that its numbers can be amended in place."""
+    text = json.dumps(volume.record()).encode()
+    return text.ljust(size or len(text) + 256)
+
+
+def own_record(text: bytes | str, *keys: str) -> dict[str, Any] | None:
+    """The record at `keys` in some JSON, if this program wrote it."""
     try:
-        # Not posix_fallocate, which writes every block where the file system cannot reserve.
-        arguments = descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)
-        if not is_in_memory(path) and _libc.fallocate(*arguments):
-            number = ctypes.get_errno()
-            if number not in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL):
-                raise OSError(number, os.strerror(number))
-        os.ftruncate(descriptor, size)
-    finally:
-        os.close(descriptor)
+        record = functools.reduce(operator.getitem, keys, json.loads(text))
+    except (ValueError, TypeError, KeyError):
+        return None
+    return record if isinstance(record, dict) and record.get("program") == "gdsbatch" else None
 
 
-def write_back(path: Path, offset: int, size: int) -> None:
-    """Wait until a range has left the page cache's dirty pages. That does not make it durable."""
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        if _libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), 7):
-            number = ctypes.get_errno()
-            if number != errno.ENOSYS:
-                raise OSError(number, os.strerror(number))
-    finally:
-        os.close(descriptor)
+def check_is_image_stack(volume: Description, what: str) -> None:
+    if len(volume.shape) != 3 or volume.dtype.kind not in "iuf":
+        raise InputError(
+            f"{what} holds real numbers on three axes, not {volume.shape} {volume.dtype}"
+        )
 
 
-def sync(path: Path) -> None:
-    """Make a file's contents, or a folder's names, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def one_slot(path: Path, volume: Description, offset: int) -> SliceMap:
+    """The map of slices that follow each other in one file."""
+    files, offsets = np.zeros(1, np.int64), np.array([offset])
+    return SliceMap(volume.shape, volume.dtype, (path,), files, offsets, volume.shape[0], False)
+
+
+def file_per_slice(
+    paths: Iterable[Path], shape: tuple[int, ...], dtype: np.dtype, header: bytes = b""
+) -> SliceMap:
+    """A file with a header may be longer than its slice, so it is padded."""
+    files = np.arange(shape[0])
+    return SliceMap(shape, dtype, tuple(paths), files, 0 * files, 1, bool(header), header)

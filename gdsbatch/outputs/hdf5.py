@@ -1,14 +1,16 @@
 """HDF5 output: h5py writes the metadata, and the engines write the slices into the space left."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from gdsbatch.durable import reserve, sync
 from gdsbatch.errors import InputError
-from gdsbatch.outputs.base import Description, SliceMap, reserve
+from gdsbatch.outputs.base import Description, Format, SliceMap, one_slot
 from gdsbatch.sizes import BLOCK, MIB, round_up
 
 # Padding smaller slices would waste too much space, and HDF5 allows no larger chunk.
@@ -19,9 +21,7 @@ def _has_padded_slots(volume: Description) -> bool:
     return volume.slice_bytes % BLOCK != 0 and volume.slice_bytes in _PADDED_SLICES
 
 
-class Hdf5Format:
-    is_folder = False
-
+class Hdf5Format(Format):
     def space(self, volume: Description) -> int:
         if not volume.dataset.strip("/."):
             raise InputError(f"{volume.dataset!r} is not a name for an HDF5 dataset")
@@ -29,7 +29,7 @@ class Hdf5Format:
         padded = round_up(volume.slice_bytes) + 128
         return volume.shape[0] * (padded if _has_padded_slots(volume) else volume.slice_bytes) + MIB
 
-    def lay_out(self, path: Path, volume: Description) -> SliceMap:
+    def lay_out(self, path: Path, volume: Description) -> None:
         padded = _has_padded_slots(volume)
         settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
@@ -53,27 +53,39 @@ class Hdf5Format:
                 dataset.attrs["units"] = units
             if voxel := volume.details.get("voxel_size"):
                 dataset.attrs["element_size_um"] = [voxel * 1000] * 3
-            offsets = _chunk_offsets(dataset) if padded else np.array([dataset.id.get_offset()])
         reserve(path, round_up(path.stat().st_size))
-        return SliceMap(
-            shape=volume.shape,
-            dtype=volume.dtype,
-            paths=(path,),
-            files=np.zeros_like(offsets),
-            offsets=offsets,
-            slices_per_slot=1 if padded else volume.shape[0],
-            padded=padded,
-        )
+
+    def places(self, path: Path, volume: Description) -> SliceMap:
+        with h5py.File(path, "r", locking=False) as file:
+            dataset = file[volume.dataset]
+            if not dataset.chunks:
+                return one_slot(path, volume, dataset.id.get_offset())
+            offsets = _chunk_offsets(dataset)
+        return SliceMap(volume.shape, volume.dtype, (path,), 0 * offsets, offsets, 1, padded=True)
 
     def read_record(self, path: Path) -> dict[str, Any] | None:
         try:
             with h5py.File(path, "r", locking=False) as file:
-                return dict(file.attrs) if str(file.attrs.get("program")) == "gdsbatch" else None
-        except OSError:
+                if str(file.attrs.get("program")) != "gdsbatch":
+                    return None
+                return {key: _from_attribute(value) for key, value in file.attrs.items()}
+        except (OSError, KeyError):
             return None
 
-    def own_names(self, record: dict[str, Any]) -> set[str]:
-        return set()
+    def amend(self, path: Path, volume: Description) -> None:
+        with h5py.File(path, "r+", locking=False) as file:
+            for key, value in volume.record().items():
+                if isinstance(value, float):
+                    file.attrs.modify(key, value)
+        sync(path)
+
+
+def _from_attribute(value: Any) -> Any:
+    if not isinstance(value, str):
+        return np.asarray(value).tolist()
+    with suppress(ValueError):
+        return json.loads(value) if value == "null" or value.startswith("{") else value
+    return value
 
 
 def _chunk_offsets(dataset: h5py.Dataset) -> np.ndarray:

@@ -5,17 +5,23 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tifffile
 
-from gdsbatch.errors import InputError
-from gdsbatch.outputs.base import Description, SliceMap, reserve, sync
+from gdsbatch.durable import TEMPORARY, reserve, write_whole
+from gdsbatch.outputs.base import (
+    Description,
+    Format,
+    SliceMap,
+    check_is_image_stack,
+    file_per_slice,
+    own_record,
+)
 from gdsbatch.sizes import BLOCK, MIB, round_up
 
 RECORD = "gdsbatch.json"
 
 
-def _names(first: int, count: int) -> list[str]:
+def slice_names(first: int, count: int) -> list[str]:
     return [f"slice_{index:05d}.tif" for index in range(first, first + count)]
 
 
@@ -29,9 +35,12 @@ class _Head(io.BytesIO):
         return len(data)
 
 
-def _header(volume: Description) -> bytes:
+def resolution_tags(volume: Description) -> dict[str, Any]:
     voxel = volume.details.get("voxel_size")
-    scale = {"resolution": (10 / voxel,) * 2, "resolutionunit": "CENTIMETER"} if voxel else {}
+    return {"resolution": (10 / voxel,) * 2, "resolutionunit": "CENTIMETER"} if voxel else {}
+
+
+def _header(volume: Description) -> bytes:
     head = _Head()
     with tifffile.TiffWriter(head, bigtiff=volume.slice_bytes >= (1 << 32) - MIB) as writer:
         place = writer.write(
@@ -43,49 +52,37 @@ def _header(volume: Description) -> bytes:
             software="gdsbatch",
             align=BLOCK,
             returnoffset=True,
-            **scale,  # type: ignore[arg-type]
+            **resolution_tags(volume),
         )
     if place != (BLOCK, volume.slice_bytes):
         raise OSError(f"tifffile placed the pixels at {place}, not after one block")
     return head.getvalue()[:BLOCK].ljust(BLOCK, b"\0")
 
 
-class TiffFolderFormat:
+class TiffFolderFormat(Format):
     is_folder = True
 
     def space(self, volume: Description) -> int:
-        if len(volume.shape) != 3 or volume.dtype.kind == "b":
-            raise InputError(
-                f"a folder of TIFFs holds numbers on three axes, not {volume.shape} {volume.dtype}"
-            )
+        check_is_image_stack(volume, "a folder of TIFFs")
         return volume.shape[0] * (BLOCK + round_up(volume.slice_bytes)) + MIB
 
-    def lay_out(self, path: Path, volume: Description) -> SliceMap:
+    def lay_out(self, path: Path, volume: Description) -> None:
         path.mkdir()
         # The record comes first: it is what shows that the other files are this program's.
-        (path / RECORD).write_text(json.dumps(volume.record(), indent=2) + "\n")
-        sync(path / RECORD)
-        count = volume.shape[0]
-        paths = tuple(path / name for name in _names(volume.first_slice, count))
-        for each in paths:
+        self.amend(path, volume)
+        for each in self.places(path, volume).paths:
             reserve(each, BLOCK + round_up(volume.slice_bytes))
-        return SliceMap(
-            shape=volume.shape,
-            dtype=volume.dtype,
-            paths=paths,
-            files=np.arange(count),
-            offsets=np.zeros(count, np.int64),
-            slices_per_slot=1,
-            padded=True,
-            header=_header(volume),
-        )
+
+    def places(self, path: Path, volume: Description) -> SliceMap:
+        paths = (path / name for name in slice_names(volume.first_slice, volume.shape[0]))
+        return file_per_slice(paths, volume.shape, volume.dtype, _header(volume))
 
     def read_record(self, path: Path) -> dict[str, Any] | None:
-        try:
-            record = json.loads((path / RECORD).read_bytes())
-        except (OSError, ValueError):
-            return None
-        return record if isinstance(record, dict) and record.get("program") == "gdsbatch" else None
+        return own_record((path / RECORD).read_bytes()) if (path / RECORD).is_file() else None
 
-    def own_names(self, record: dict[str, Any]) -> set[str]:
-        return {RECORD, *_names(record["first_slice"], record["shape"][0])}
+    def amend(self, path: Path, volume: Description) -> None:
+        write_whole(path / RECORD, json.dumps(volume.record(), indent=2).encode() + b"\n")
+
+    def own_names(self, record: dict[str, Any] | None) -> set[str]:
+        names = [RECORD, *slice_names(record["first_slice"], record["shape"][0])] if record else []
+        return {RECORD + TEMPORARY, *names}

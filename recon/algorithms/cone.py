@@ -1,5 +1,8 @@
 """Cone-beam reconstruction (Feldkamp, Davis and Kress 1984) from a rolling band of rows."""
 
+from collections import deque
+from collections.abc import Callable
+
 import numpy as np
 
 from gdsbatch.device import Array
@@ -11,6 +14,8 @@ from recon.geometry import Geometry
 # The shape of cone_fast.cu's tiles, and of its shared memory.
 TILE_DEPTH, _TILE_SIDE = 32, 16
 _MOST_VIEWS, _HALF_SUM = 128, 8
+# The voxel updates in one call of the CPU's kernel: a small part of a second.
+_CPU_UPDATES = 1 << 26
 _SHARED_BYTES = 3 * 56 * 40 * 8 + _MOST_VIEWS * 64
 
 
@@ -82,9 +87,14 @@ class Cone(Algorithm):
             out.fill(0)
         band, rows = self._band(views), self.geometry.rows_for(slices)
         corner = self.geometry.region[1].start, self.geometry.region[0].start, slices.start
+        queued: deque[Callable[[], None]] = deque()
         for first in range(0, band.shape[1], self._launch_views):
             part = range(band.shape[1])[first : first + self._launch_views]
             self._project_views(band, rows, part, self._matrices[views], corner, out)
+            # A launch cannot be taken back, so a job that may have to stop queues only two.
+            queued.append(self.device.mark())
+            if len(queued) == 2:
+                queued.popleft()()
 
     def _project_views(
         self,
@@ -110,7 +120,8 @@ class Cone(Algorithm):
         local[:, :, 3] += (local[:, :, :3] * corner).sum(axis=2)
         local[:, 0] += local[:, 2]
         local[:, 1] += (2 - rows.start) * local[:, 2]
-        in_threads(back_project, height, frames, out, local)
+        rows_at_once = max(_CPU_UPDATES // (len(part) * depth * breadth), 1)
+        in_threads(back_project, height, frames, out, local, most=rows_at_once)
 
 
 class FastCone(Cone):

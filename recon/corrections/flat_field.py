@@ -13,21 +13,21 @@ _ISOLATED = 0.1
 
 
 class Response(NamedTuple):
-    """`scale` is 1 / (flat - dark), or NaN where a pixel cannot be used."""
+    """`gains` is each flat less the dark, or NaN where a pixel cannot be used."""
 
-    scale: np.ndarray
+    gains: np.ndarray
     dead: int
     saturated: int
 
 
-def response(flat: np.ndarray, dark: np.ndarray, saturated: np.ndarray) -> Response:
-    gain = np.nan_to_num(flat - dark, posinf=0, neginf=0)
-    usual = np.median(gain[:, :: max(gain.shape[1] // 128, 1)], axis=1, keepdims=True)
-    dead = gain <= _DEAD * np.maximum(usual, 0)
+def response(flats: np.ndarray, dark: np.ndarray, saturated: np.ndarray) -> Response:
+    gains = np.nan_to_num(flats - dark, posinf=0, neginf=0)
+    usual = np.median(gains[:, :, :: max(gains.shape[2] // 128, 1)], axis=2, keepdims=True)
+    dead = (gains <= _DEAD * np.maximum(usual, 0)).any(axis=0)
     # A saturated patch is still closer to the truth than anything interpolated across it.
     isolated = saturated & (saturated.mean(axis=1, keepdims=True) <= _ISOLATED)
-    gain[dead | isolated] = np.nan
-    return Response(1 / gain, int(dead.sum()), int(saturated.sum()))
+    gains[:, dead | isolated] = np.nan
+    return Response(gains, int(dead.sum()), int(saturated.sum()))
 
 
 def usable_frames(flats: np.ndarray, darks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -40,10 +40,21 @@ def usable_frames(flats: np.ndarray, darks: np.ndarray) -> tuple[np.ndarray, np.
     )
 
 
-def normalise(block: Array, dark: Array, scale: Array) -> None:
+def normalise(block: Array, dark: Array, gain: Array) -> None:
     with np.errstate(invalid="ignore", over="ignore"):
         block -= dark
-        block *= scale
+        block /= gain
+
+
+def normalise_between(block: Array, dark: Array, gains: Array, places: np.ndarray) -> None:
+    """Each view has the gain at its place among `gains`. Places rise from view to view."""
+    before = np.minimum(places.astype(int), len(gains) - 2)
+    for group in np.unique(before).tolist():
+        views = slice(*before.searchsorted([group, group + 1]))
+        part = device_of(block).put((places[views] - group).astype(np.float32))
+        gain = part[:, None, None] * (gains[group + 1] - gains[group])
+        gain += gains[group]
+        normalise(block[views], dark, gain)
 
 
 def normalise_by_air(block: Array, air: slice, is_transmission: bool) -> None:

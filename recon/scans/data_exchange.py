@@ -4,11 +4,9 @@ import posixpath
 from pathlib import Path
 
 import h5py
-import numpy as np
 
-from gdsbatch.layouts.hdf5 import find_dataset, hdf5_layout, open_hdf5
-from recon.angles import Stored
-from recon.parsing import millimetres_in
+from gdsbatch.layouts.hdf5 import find_dataset, hdf5_layout
+from recon.scans.metadata import find_quantity, kiloelectronvolts_in, stored_angles, text_of
 from recon.scans.source import Source
 from recon.scans.stacks import Stack
 
@@ -25,55 +23,32 @@ LENGTHS = {
     "source_to_axis": ("/measurement/instrument/geometry/source_to_axis",),
     "source_to_detector": ("/measurement/instrument/geometry/source_to_detector",),
 }
+_ENERGY = "/measurement/instrument/monochromator/energy"
+_AXES = {"theta": "views", "y": "rows", "x": "columns"}
 
 
-def read_data_exchange(path: Path, dataset: str | None) -> Source:
-    notes: list[str] = []
-    with open_hdf5(path) as file:
-        found = find_dataset(file, dataset)
-        # Behind a link, a dataset reports its name in the other file.
-        name = dataset or ("/exchange/data" if "/exchange/data" in file else found.name)
-        flats, darks, theta = (
-            posixpath.join(posixpath.dirname(name), sibling) for sibling in (FLATS, DARKS, ANGLES)
-        )
-        angles = None
-        if theta in file and (stored := find_dataset(file, theta)).size:
-            angles = Stored(stored[()], _units(stored), f"{path}::{theta}")
-        lengths = {key: _length(file, places, notes) for key, places in LENGTHS.items()}
-        present = [
-            each for each in (flats, darks) if each in file and find_dataset(file, each).size
-        ]
-
-    def stack(inner: str) -> Stack:
-        layout = hdf5_layout(path, inner)
-        return Stack(layout, layout.name)
-
-    return Source(
-        projections=stack(name),
-        path=path.resolve(),
-        flats=(stack(flats),) if flats in present else (),
-        darks=(stack(darks),) if darks in present else (),
-        angles=angles,
-        notes=tuple(notes),
-        **lengths,
-    )
+def siblings(name: str) -> list[str]:
+    return [posixpath.join(posixpath.dirname(name), each) for each in (FLATS, DARKS, ANGLES)]
 
 
-def _units(dataset: h5py.Dataset) -> str | None:
-    stored = np.ravel(dataset.attrs.get("units", dataset.attrs.get("unit", [])))
-    unit = stored[0] if len(stored) else ""
-    return (unit.decode(errors="replace") if isinstance(unit, bytes) else str(unit)) or None
-
-
-def _length(file: h5py.File, places: tuple[str, ...], notes: list[str]) -> float | None:
-    for place in places:
-        dataset = file.get(place)
-        if not isinstance(dataset, h5py.Dataset) or dataset.dtype.kind not in "iuf":
-            continue
-        value = float(np.ravel(dataset[()])[0]) if dataset.size == 1 else np.nan
-        if not 0 < value < np.inf:
-            continue
-        if scale := millimetres_in(_units(dataset) or ""):
-            return value * scale
-        notes.append(f"{place} is {value:g} with no known unit, so it is not used")
-    return None
+def read_data_exchange(file: h5py.File, path: Path, dataset: str | None) -> Source:
+    found = find_dataset(file, dataset)
+    # Behind a link, a dataset reports its name in the other file.
+    name = dataset or ("/exchange/data" if "/exchange/data" in file else None)
+    flats, darks, theta = siblings(name or found.name)
+    stacks = [
+        (Stack(hdf5_layout(path, each)),) if each in file and find_dataset(file, each).size else ()
+        for each in (flats, darks)
+    ]
+    source = Source(Stack(hdf5_layout(path, name)), path, stacks[0], stacks[1])
+    if theta in file and (angles := find_dataset(file, theta)).size:
+        source.angles = stored_angles(angles, f"{path}::{theta}")
+    for key, places in LENGTHS.items():
+        if length := find_quantity(file, places, source):
+            source.set(key, *length)
+    if energy := find_quantity(file, [_ENERGY], source, kiloelectronvolts_in):
+        source.set("energy", *energy)
+    axes = text_of(found.attrs.get("axes")).split(":")
+    if sorted(axes) == sorted(_AXES) and axes != list(_AXES) and found.ndim == 3:
+        source.set("axes", tuple(_AXES[axis] for axis in axes), "the dataset's axes attribute")
+    return source

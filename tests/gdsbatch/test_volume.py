@@ -15,9 +15,9 @@ from gdsbatch.device import choose_device
 from gdsbatch.output import Output
 from gdsbatch.outputs.base import Description
 from tests.doubles import FAILED
-from tests.truth import read_volume
+from tests.truth import OUTPUTS, read_volume
 
-both_formats = pytest.mark.parametrize("name", ["out.h5", "out"])
+every_format = pytest.mark.parametrize("name", OUTPUTS)
 
 
 def noise(shape, dtype="f4"):
@@ -31,7 +31,7 @@ def write(path, values, **options):
         volume[:] = values
 
 
-@both_formats
+@every_format
 @pytest.mark.parametrize(
     ("shape", "dtype", "limit"),
     [
@@ -54,7 +54,7 @@ def test_any_slice_size_gives_a_valid_file(tmp_path, route, name, shape, dtype, 
     assert os.listdir(tmp_path) == [name]
 
 
-@both_formats
+@every_format
 def test_sources_are_converted_broadcast_and_snapshotted(tmp_path, device, name):
     expected, source = noise((6, 50, 90)), noise((6, 50, 90)).astype(">f8")
     with gdsbatch.create(tmp_path / name, expected.shape, "float32", device=device) as volume:
@@ -80,7 +80,7 @@ def test_integers_saturate_as_in_h5py(tmp_path, device, dtype, source):
         np.testing.assert_array_equal(read_volume(tmp_path / "a.h5"), file["data"][:])
 
 
-@both_formats
+@every_format
 def test_slices_never_written_are_zero_with_a_warning(tmp_path, name):
     with (
         pytest.warns(UserWarning, match="2 of the 3 slices"),
@@ -104,8 +104,9 @@ def test_outputs_record_their_format_and_stay_editable(tmp_path):
 
 
 def test_a_slice_map_can_be_sent_to_another_process(tmp_path):
-    output = Output(tmp_path / "a.h5", Description((4, 67, 67), np.dtype("f4")), overwrite=False)
-    places = pickle.loads(pickle.dumps(output.create()))
+    output = Output(tmp_path / "a.h5", overwrite=False)
+    output.take()
+    places = pickle.loads(pickle.dumps(output.create(Description((4, 67, 67), np.dtype("f4")))))
     with h5py.File(output.partial) as file:
         chunks = [file["exchange/data"].id.get_chunk_info(n).byte_offset for n in range(4)]
     output.discard()
@@ -133,7 +134,7 @@ def test_bad_arguments_and_assignments_are_refused(tmp_path):
         volume[0] = 0
 
 
-@both_formats
+@every_format
 def test_an_existing_output_survives_until_its_replacement_is_whole(tmp_path, name):
     path, old = tmp_path / name, noise((4, 5, 6))
     write(path, old)
@@ -177,7 +178,7 @@ def test_a_kill_between_the_two_renames_loses_nothing(tmp_path):
     assert len(read_volume(tmp_path / "out")) == 2
 
 
-@both_formats
+@every_format
 def test_two_jobs_cannot_take_one_output_but_a_dead_one_does_not_block(tmp_path, name):
     with gdsbatch.create(tmp_path / name, (2, 3, 4), "f4") as volume:
         with pytest.raises(InputError, match="another job"):
@@ -190,7 +191,7 @@ def test_two_jobs_cannot_take_one_output_but_a_dead_one_does_not_block(tmp_path,
     assert os.listdir(left) == [name]
 
 
-@both_formats
+@every_format
 def test_too_little_space_or_no_permission_is_refused_first(tmp_path, name, monkeypatch):
     with pytest.raises(InputError, match=r"needs .*TiB.* free"):
         gdsbatch.create(tmp_path / name, (10**6, 30000, 30000), "f4")
@@ -200,7 +201,7 @@ def test_too_little_space_or_no_permission_is_refused_first(tmp_path, name, monk
     assert not os.listdir(tmp_path)
 
 
-@both_formats
+@every_format
 def test_a_write_error_names_its_place_and_publishes_nothing(tmp_path, name, cufile_double):
     cufile_double.fault = lambda opcode, offset, size: (FAILED, -errno.ENOSPC)
     with pytest.raises(StorageError, match=rf"offset \d+ of .*{name}\.partial.*No space"):

@@ -144,5 +144,14 @@ def test_help_lists_every_option_and_imports_nothing_heavy():
 
 
 def test_the_public_names():
-    assert dir(recon) == ["Scan", "Step", "fbp", "find_center", "open_scan", "reconstruct"]
+    assert dir(recon) == [
+        "Scan",
+        "Step",
+        "fbp",
+        "find_center",
+        "open_scan",
+        "preview",
+        "reconstruct",
+        "tune",
+    ]
     assert all(callable(getattr(recon, name)) for name in dir(recon))

@@ -215,7 +215,7 @@ def test_mistakes_name_their_cause(tmp_path, datasets, options, message):
 def test_an_absurd_scan_is_refused_without_allocating_it(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("exchange/data", (10**11, 10**3, 10**3), "u2", chunks=(1, 9, 9))
-    with pytest.raises(InputError, match="limits"):
+    with pytest.raises(InputError, match="limit"):
         recon.reconstruct(tmp_path / "a.h5", angles="0:180")
 
 

@@ -272,7 +272,7 @@ def test_no_input_can_be_the_output(tmp_path):
 
 
 @pytest.mark.parametrize("opcode", [0, 1])
-def test_a_failed_transfer_fails_the_run_and_leaves_nothing(scan, tmp_path, cufile_double, opcode):
+def test_a_failed_transfer_fails_the_run_and_publishes_nothing(scan, tmp_path, cufile_double, opcode):
     cufile_double.fault = lambda o, offset, size: (
         (FAILED, -5) if o == opcode and 10**6 < offset < 2 * 10**6 else None
     )
@@ -280,7 +280,7 @@ def test_a_failed_transfer_fails_the_run_and_leaves_nothing(scan, tmp_path, cufi
         recon.reconstruct(
             scan, tmp_path / "a.h5", device="cpu", engine="cufile", memory_limit="3MiB", **CENTER
         )
-    assert not os.listdir(tmp_path)
+    assert set(os.listdir(tmp_path)) <= {"a.h5.partial", "a.h5.journal"}
     assert not cufile_double.buffers
 
 
