@@ -17,9 +17,10 @@ from gdsbatch.fetcher import Counts, Fetcher, finish, staging_for
 from gdsbatch.layouts import open_layout
 from gdsbatch.layouts.base import Layout
 from gdsbatch.layouts.flat import Raw
-from gdsbatch.layouts.selection import select
+from gdsbatch.layouts.selection import Selection, select
 from gdsbatch.sizes import MIB, format_size, limit_too_small
-from gdsbatch.window import Slab, Window, chunk_bytes
+from gdsbatch.slab import Slab
+from gdsbatch.window import Window, chunk_bytes
 
 _FIRST_WINDOW = 64 * MIB
 _GROWTH = 4
@@ -134,7 +135,7 @@ class DiskArray:
         """Yield `self[key]` for each key, reading ahead while the caller works."""
         self._fetcher.check_open()
         windows = self._windows(keys)
-        reading: deque[tuple[deque[Array], list[Future[None]]]] = deque()
+        reading: deque[tuple[deque[tuple[Slab, Array]], list[Future[None]]]] = deque()
         upcoming: Window | None = None
         held = 0
         try:
@@ -152,29 +153,40 @@ class DiskArray:
                 arrays, futures = reading[0]
                 finish(futures)
                 futures.clear()
-                held -= arrays[0].nbytes
+                held -= arrays[0][0].nbytes
                 if len(arrays) == 1:
                     reading.popleft()
-                yield arrays.popleft()
+                if arrays[0][0].keys == 1:
+                    # No name here may keep it, once the caller has let it go.
+                    yield arrays.popleft()[1]
+                else:
+                    yield from Slab.results(*arrays.popleft())
         finally:
             for _, futures in reading:
                 for future in futures:
                     future.cancel()
 
-    def _start(self, window: Window) -> tuple[deque[Array], list[Future[None]]]:
+    def _start(self, window: Window) -> tuple[deque[tuple[Slab, Array]], list[Future[None]]]:
         arrays, futures = window.start(self._fetcher)
-        return deque(arrays), futures
+        return deque(zip(window.slabs, arrays, strict=True)), futures
 
     def _windows(self, keys: Iterable[Any]) -> Iterator[Window]:
         layout, limits = self._layout, self._fetcher.limits
         largest = self._room // 2
         target = min(_FIRST_WINDOW, largest)
+        # Joined slabs are of one size, so that each can reuse the memory of an earlier one.
+        joined = min(_FIRST_WINDOW, self._room // 32)
         enough = self._fetcher.engine.costs.size_for(_OVERHEAD)
         slabs: list[Slab] = []
         before: list[Slab] = []
         nbytes = boxes = 0
-        for slab in map(self._slab, keys):
-            full = nbytes + slab.nbytes > target or boxes > _MOST_BOXES or len(slabs) == _MOST_KEYS
+        for selection in map(self._select, keys):
+            size = selection.size * self.dtype.itemsize
+            full = nbytes + size > target or boxes > _MOST_BOXES or len(slabs) == _MOST_KEYS
+            if slabs and not full and slabs[-1].take(selection, joined):
+                nbytes += size
+                continue
+            slab = Slab(layout, selection, limits)
             if slabs and full:
                 window = Window(layout, slabs, [*before, slab], limits)
                 yield window
@@ -185,15 +197,15 @@ class DiskArray:
                 slabs, before, nbytes, boxes = [], slabs[-1:], 0, 0
             slabs.append(slab)
             nbytes += slab.nbytes
-            boxes += len(slab.boxes.place) if slab.boxes else 0
+            boxes += slab.box_count
         if slabs:
             yield Window(layout, slabs, before, limits)
 
-    def _slab(self, key: Any) -> Slab:
+    def _select(self, key: Any) -> Selection:
         selection = select(key, self.shape)
         nbytes = selection.size * self.dtype.itemsize
         self._check_fits(nbytes, f"a result of {format_size(nbytes)} from {self._layout.name}")
-        return Slab.of(self._layout, selection, self._fetcher.limits)
+        return selection
 
     def _check_fits(self, nbytes: int, purpose: str) -> None:
         if nbytes > self._room:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,23 +14,7 @@ from gdsbatch.engines.base import Buffer
 from gdsbatch.errors import StorageError
 from gdsbatch.fetcher import Counts, Fetcher
 from gdsbatch.layouts.base import Layout
-from gdsbatch.layouts.boxes import Boxes, count_ranges, cut_into_boxes
-from gdsbatch.layouts.selection import Selection
-
-
-@dataclass(frozen=True)
-class Slab:
-    """One key's result, and the copies that fill it: none if it is empty or read by a library."""
-
-    selection: Selection
-    nbytes: int
-    boxes: Boxes | None
-
-    @classmethod
-    def of(cls, layout: Layout, selection: Selection, limits: Limits) -> "Slab":
-        direct = selection.size and not layout.fallback
-        boxes = cut_into_boxes(layout, selection, limits.request) if direct else None
-        return cls(selection, selection.size * layout.stored.itemsize, boxes)
+from gdsbatch.slab import Slab
 
 
 def chunk_bytes(layout: Layout) -> int:
@@ -61,32 +44,27 @@ class Window:
         self, layout: Layout, slabs: list[Slab], neighbours: list[Slab], limits: Limits
     ) -> None:
         self._layout = layout
-        self._slabs = slabs
+        self.slabs = slabs
         self.nbytes = sum(slab.nbytes for slab in slabs)
         requests, self._extents = _requests(layout, slabs)
         self._plan = coalesce(requests, limits, _requests(layout, neighbours)[0])
         if layout.fallback:
             self.counts = Counts(len(slabs), len(slabs), self.nbytes)
             return
-        boxes = [slab.boxes for slab in slabs if slab.boxes]
-        if layout.filters:
-            asked = sum(len(np.unique(each.extent)) for each in boxes)
-        else:
-            asked = sum(count_ranges(each, layout.stored.itemsize) for each in boxes)
         sizes = self._plan.transfers.size
-        self.counts = Counts(asked, len(sizes), int(sizes.sum()))
+        self.counts = Counts(sum(slab.requests for slab in slabs), len(sizes), int(sizes.sum()))
 
     def start(self, fetcher: Fetcher) -> tuple[list[Array], list[Future[None]]]:
         """Allocate the results on the caller's stream, and queue the reads that fill them."""
         device, layout = fetcher.device, self._layout
         with device.current():
-            arrays = [self._allocate(device, slab) for slab in self._slabs]
+            arrays = [self._allocate(device, slab) for slab in self.slabs]
             # The pool hands out memory that kernels queued on this stream may still be using.
             allocated = device.mark()
         fetcher.count(self.counts if layout.fallback else Counts(self.counts.requests))
         if not self._plan.batches:
             return arrays, []
-        filled = [pair for pair in zip(self._slabs, arrays, strict=True) if pair[0].boxes]
+        filled = [pair for pair in zip(self.slabs, arrays, strict=True) if pair[0].boxes]
         delivery = _Delivery(layout, device, filled, self._extents, allocated)
         deliver = delivery.decode_and_scatter if layout.filters else delivery.scatter
         return arrays, fetcher.start(self._plan, deliver)

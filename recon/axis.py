@@ -13,6 +13,9 @@ _MOST_VIEWS = 900
 _BLUR = 1.2
 _LEAST_OVERLAP = 8
 _GOOD_SCORE = 0.98
+_VIEWS_TO_SPLIT = 120
+# Estimates this many pixels apart halve the confidence.
+_DOUBT = 2.0
 
 
 class Axis(NamedTuple):
@@ -24,6 +27,24 @@ class Axis(NamedTuple):
 
 def find_axis(sinogram: np.ndarray, angles: np.ndarray, source: float | None) -> Axis:
     """`sinogram` is attenuation as (views, columns); `source` is in pixels, None for parallel."""
+    found = best_match(sinogram, angles, source)
+    if len(angles) < _VIEWS_TO_SPLIT or not found.confidence:
+        return found
+    # A smooth sample agrees with itself about many columns. Then noise picks one, and the two
+    # halves of the views pick different ones.
+    order = np.argsort(angles, kind="stable")
+    even, odd = (
+        best_match(sinogram[half], angles[half], source, found.center)
+        for half in (order[::2], order[1::2])
+    )
+    apart = np.ptp([found.center, even.center, odd.center])
+    return Axis(found.center, found.confidence / (1 + float(apart / _DOUBT) ** 4))
+
+
+def best_match(
+    sinogram: np.ndarray, angles: np.ndarray, source: float | None, near: float | None = None
+) -> Axis:
+    """As `find_axis`, with only the agreement as its confidence."""
     width = sinogram.shape[1]
     middle = (width - 1) / 2
     if not np.ptp(sinogram):
@@ -38,7 +59,7 @@ def find_axis(sinogram: np.ndarray, angles: np.ndarray, source: float | None) ->
         return match(np.zeros(width))
     best = Axis(middle, -1.0)
     # Which rays are opposite depends on the answer, so iterate; an offset axis needs a near start.
-    for guess in (middle, middle / 2, middle * 1.5):
+    for guess in (middle, middle / 2, middle * 1.5) if near is None else (near,):
         for _ in range(12):
             found = match(np.arctan((np.arange(width) - guess) / source))
             guess, moved = found.center, abs(found.center - guess)

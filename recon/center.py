@@ -7,17 +7,22 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gdsbatch.device import to_numpy
-from recon.axis import Axis, find_axis
+from recon.axis import Axis, best_match, find_axis
+from recon.corrections.rings import remove_all
 from recon.options import CORRECTIONS, Options, specs
 from recon.preparation import Preparation
 from recon.report import Messages
 from recon.scans.reading import Reader
 from recon.selection import Selection
+from recon.weights import is_full_turn
 
 _SURE = 0.5
 _GOOD = 0.9
+# A column's mean stands out as a stripe by this fraction of the range of the means.
+_STRIPE = 0.02
 
 
 def locate_center(selection: Selection, reader: Reader, messages: Messages) -> Axis:
@@ -31,23 +36,57 @@ def locate_center(selection: Selection, reader: Reader, messages: Messages) -> A
     middle = (len(selection.columns) - 1) / 2
     best = Axis(middle, -1.0)
     for rows in dict.fromkeys(_samples(selection)):
-        sinogram = _mean_sinogram(selection, rows, middle, reader)
+        sinogram = _without_stripes(_mean_sinogram(selection, rows, middle, reader))
         found = find_axis(sinogram, selection.angles, selection.source)
         best = max(best, found, key=lambda axis: axis.confidence)
         if best.confidence >= _GOOD:
             break
+    if selection.source and is_full_turn(selection.angles):
+        _check_sense(sinogram, selection, found.center, messages)
     # The roll was undone about the detector's middle, since the axis was not yet known.
     center = middle + (best.center - middle) / math.cos(
         math.radians(selection.options.detector_roll)
     )
     # Rounded here, so that the printed centre gives the same image when it is passed back.
     center = round(selection.columns.start + center, 2)
+    stated = selection.scan._source.stated_center
+    if stated is not None and abs(stated - center) > 1:
+        say = messages.warn if best.confidence < _GOOD else messages.note
+        say(f"the scanner's settings put the centre at {stated}, but the views at {center}")
     if best.confidence < _SURE:
         messages.warn(
             f"the automatic centre, {center}, is unsure (confidence {best.confidence:.2f}); "
             "look at the image, and set --center if edges are doubled"
         )
     return Axis(center, round(best.confidence, 3))
+
+
+def _without_stripes(sinogram: np.ndarray) -> np.ndarray:
+    """A stripe is its own mirror image. Removal costs a clean sinogram a little, so it is asked."""
+    means = sinogram.mean(axis=0)
+    if len(means) < 5:
+        return sinogram
+    spikes = np.abs(means[2:-2] - np.median(sliding_window_view(means, 5), axis=1))
+    noise = np.median(np.abs(np.diff(sinogram, axis=0))) / math.sqrt(len(sinogram))
+    if spikes.max() <= max(_STRIPE * np.ptp(means), 8 * noise):
+        return sinogram
+    return remove_all(sinogram[:, None].copy(), Options.ring_size, Options.ring_snr)[:, 0]
+
+
+def _check_sense(
+    sinogram: np.ndarray, selection: Selection, near: float, messages: Messages
+) -> None:
+    """In a cone beam, which rays are opposite depends on the way that the sample turned."""
+    ours, reverse = (
+        1 - best_match(sinogram, sense * selection.angles, selection.source, near).confidence
+        for sense in (1, -1)
+    )
+    if reverse < ours / 2:
+        change = "drop" if selection.options.reverse_angles else "give"
+        messages.warn(
+            "opposite rays agree much better if the sample turned the other way, and the wrong "
+            f"sense blurs the image: {change} --reverse-angles"
+        )
 
 
 def _samples(selection: Selection) -> list[range]:

@@ -13,7 +13,7 @@ from recon.corrections.beam_hardening import linearise
 from recon.corrections.flat_field import to_attenuation, to_transmission
 from recon.corrections.paganin import Paganin, filter_length
 from recon.corrections.resample import average_rows, roll_margin, unroll
-from recon.corrections.rings import remove_by_sorting, remove_by_wavelet
+from recon.corrections.rings import remove_all, remove_by_sorting, remove_by_wavelet
 from recon.corrections.zingers import remove_zingers
 from recon.selection import Selection
 from recon.stages import Stage
@@ -43,9 +43,10 @@ def up_to_attenuation(selection: Selection, device: Device, steps: list[Stage]) 
         stages = [_by_row(to_transmission), *stages, _by_row(to_attenuation)]
     if options.rings == "wavelet":
         stages.append(_by_row(remove_by_wavelet, options.ring_size, scratch=2))
-    elif options.rings != "none":
-        snr = options.ring_snr if options.rings == "all" else None
-        stages.append(_by_row(remove_by_sorting, options.ring_size, snr, scratch=4))
+    elif options.rings == "sorting":
+        stages.append(_by_row(remove_by_sorting, options.ring_size, scratch=4))
+    elif options.rings == "all":
+        stages.append(_by_row(remove_all, options.ring_size, options.ring_snr, scratch=5))
     if options.beam_hardening:
         stages.append(_by_row(linearise, options.beam_hardening, scratch=1))
     return stages

@@ -1,4 +1,7 @@
-"""Rings in a slice are stripes in its sinogram. These remove them from attenuation, in place."""
+"""Rings in a slice are stripes in its sinogram. These remove them from attenuation.
+
+Each may overwrite the block that it is given.
+"""
 
 import math
 
@@ -13,25 +16,88 @@ _WIDE = 3
 # The least scatter that a column's roughness is taken to have, as a fraction of its neighbours'.
 _LEAST_ROUGHNESS = 0.25
 _MOST_DEAD = 1 / 3
+# The same for the columns' offsets, in attenuation.
+_LEAST_OFFSET = 1e-3
+_BINS = 32
 # The order of the Daubechies wavelet, and the damping's width in half-cycles per scan.
 _ORDER, _SIGMA = 8, 1.0
 
 
-def remove_by_sorting(block: Array, size: int, snr: float | None = None) -> Array:
-    """Smooth across columns between values of equal rank (Vo et al. 2018, algorithm 3).
-
-    With `snr`, dead and wide stripes go first (algorithms 6 and 5).
-    """
-    xp = device_of(block).xp
-    if snr:
-        _interpolate_dead(block, size, snr)
-    lines = xp.ascontiguousarray(block.transpose(1, 2, 0))
+def remove_by_sorting(block: Array, size: int) -> Array:
+    """Smooth across columns between values of equal rank (Vo et al. 2018, algorithm 3)."""
+    lines = device_of(block).xp.ascontiguousarray(block.transpose(1, 2, 0))
     order = sort_views(lines)
-    if snr:
-        _replace_wide(lines, size, snr)
     unsort_views(median_across(lines, size), order, lines)
     block[...] = lines.transpose(2, 0, 1)
     return block
+
+
+def remove_all(block: Array, size: int, snr: float) -> Array:
+    """Dead, wide, partial and full stripes in turn, after Vo et al. 2018.
+
+    The paper's medians also cut the sample's own slopes and peaks. Here they see what is left of
+    the sinogram without its slopes, and only what lasts over many views or ranks is removed.
+    """
+    device, (views, rows, columns) = device_of(block), block.shape
+    to_bins, from_bins = map(device.put, _binning(views))
+    _interpolate_dead(block, size, snr)
+    lines = device.xp.ascontiguousarray(block.transpose(1, 2, 0))
+    flat = lines.reshape(-1, views)
+
+    # Stripes that come and go with time, then those that depend on the intensity.
+    bins = (flat @ to_bins).reshape(rows, columns, -1)
+    wide = _wide_stripes(bins, size, snr)
+    flat -= (wide + _narrow_stripes(bins - wide, size, 3)).reshape(len(flat), -1) @ from_bins
+    order = sort_views(lines)
+    bins = (flat @ to_bins).reshape(rows, columns, -1)
+    flat -= _narrow_stripes(bins, size, 2).reshape(len(flat), -1) @ from_bins
+
+    # The paper's normalisation. It also levels peaks of the mean that are the sample's own.
+    means = lines.mean(axis=2, keepdims=True)
+    lines -= means - median_across(means, size)
+    restored = block.reshape(lines.shape)
+    unsort_views(lines, order, restored)
+    lines.reshape(block.shape)[...] = restored.transpose(2, 0, 1)
+    return lines.reshape(block.shape)
+
+
+def _binning(views: int) -> tuple[np.ndarray, np.ndarray]:
+    """Matrices that average views into a few bins, and that interpolate between those."""
+    count = min(_BINS, views)
+    place = (np.arange(views) + 0.5) * count / views
+    member = np.floor(place)[:, None] == np.arange(count)
+    near = np.abs(np.clip(place - 0.5, 0, count - 1) - np.arange(count)[:, None])
+    return (member / member.sum(axis=0)).astype(np.float32), (1 - near).clip(0).astype(np.float32)
+
+
+def _jumps(bins: Array, size: int) -> Array:
+    """The steps from column to column that the slope around them does not explain."""
+    steps = device_of(bins).xp.zeros_like(bins)
+    steps[:, 1:] = bins[:, 1:] - bins[:, :-1]
+    return steps - median_across(steps, size)
+
+
+def _lasting(values: Array, count: int) -> Array:
+    """The running median of `count` bins."""
+    xp = device_of(values).xp
+    smooth = median_across(xp.ascontiguousarray(values.transpose(0, 2, 1)), count)
+    return xp.ascontiguousarray(smooth.transpose(0, 2, 1))
+
+
+def _narrow_stripes(bins: Array, size: int, parts: int) -> Array:
+    """Those that last over most of one of `parts` of the bins."""
+    window = max(size // 2, 3)
+    level = _jumps(bins, window).cumsum(axis=1)
+    return _lasting(level - median_across(level, window), bins.shape[2] // parts)
+
+
+def _wide_stripes(bins: Array, size: int, snr: float) -> Array:
+    """A wide stripe's two edges are jumps in every bin. The sample's edges move from bin to bin."""
+    jumps, count = _jumps(bins, size), bins.shape[2]
+    sort_views(jumps)
+    level = jumps[:, :, count // 2 : count // 2 + 1].cumsum(axis=1)
+    offsets = level - median_across(level, _WIDE * size)
+    return offsets * _outliers(offsets[:, :, 0], snr, _LEAST_OFFSET)[:, :, None]
 
 
 def _interpolate_dead(block: Array, size: int, snr: float) -> None:
@@ -48,17 +114,7 @@ def _interpolate_dead(block: Array, size: int, snr: float) -> None:
     repair(block, is_transmission=False)
 
 
-def _replace_wide(lines: Array, size: int, snr: float) -> None:
-    """In sorted lines, which stay sorted."""
-    xp, views = device_of(lines).xp, lines.shape[2]
-    smooth, middle = median_across(lines, _WIDE * size), slice(views // 20, views - views // 20)
-    offsets = lines[:, :, middle].mean(axis=2) - smooth[:, :, middle].mean(axis=2)
-    # The median also shaves the sample's own peaks, by about this much.
-    least = 0.01 * xp.abs(smooth[:, :, views // 2]).max(axis=1, keepdims=True)
-    xp.copyto(lines, smooth, where=_outliers(offsets, snr, least)[:, :, None])
-
-
-def _outliers(values: Array, snr: float, least_scatter: Array) -> Array:
+def _outliers(values: Array, snr: float, least_scatter: float) -> Array:
     """Columns, with their neighbours, far off the line through the sorted values (algorithm 4)."""
     xp, count = device_of(values).xp, values.shape[1]
     ordered = values.copy()

@@ -135,6 +135,26 @@ def test_streaming_rows_merges_requests_and_reads_each_byte_once(tmp_path, route
     np.testing.assert_array_equal(np.stack(slabs, axis=1), values)
 
 
+@pytest.mark.parametrize("chunks", [None, (1, 24, 1100), (3, 5, 1100)])
+def test_neighbouring_keys_give_arrays_of_their_own(tmp_path, device, chunks):
+    values = np.random.default_rng(0).integers(0, 9999, (70, 24, 1100)).astype("f4")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("data", data=values, chunks=chunks)
+    keys = [
+        *(np.s_[:, row] for row in range(24)),
+        *(np.s_[::-1, row : row + 2, 5:] for row in range(0, 24, 2)),
+        *(np.s_[:, 3, column : column + 100] for column in (0, 100, 200, 400, 300)),
+        *(np.s_[:, row : row + 2] for row in (0, 1, 3, 5, 5)),
+    ]
+    with gdsbatch.open(tmp_path / "a.h5", device=device) as array:
+        slabs = list(array.stream(keys))
+        assert array.stats.requests == sum(array.plan([key]).requests for key in keys)
+    for key, slab in zip(keys, slabs, strict=True):
+        assert slab.flags.c_contiguous
+        np.testing.assert_array_equal(gdsbatch.to_numpy(slab), values[key], strict=True)
+        slab[...] = -1
+
+
 def test_requests_count_contiguous_ranges(tmp_path):
     with gdsbatch.open(
         stored(tmp_path / "a.h5", noise((6, 50, 400))), memory_limit="512KiB"

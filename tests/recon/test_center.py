@@ -3,7 +3,7 @@ import pytest
 import tifffile
 
 import recon
-from tests.truth import half_turn, sinogram
+from tests.truth import Cone, grid, half_turn, sinogram, uniform_mean
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -89,3 +89,47 @@ def test_real_scans(data):
         frames, angles, flats=folder / "flat_00001.tiff", darks=folder / "dark_00001.tiff"
     )
     assert recon.find_center(scan, device="cpu") == pytest.approx(85.85, abs=0.75)
+
+
+@pytest.mark.parametrize(
+    ("angles", "center", "radius"),
+    [(half_turn(400), 131.3, 90), (half_turn(400), 131.3, 200), (half_turn(400) * 2, 228.4, 200)],
+)
+def test_stripes_dead_columns_and_noise_do_not_mislead(angles, center, radius):
+    random = np.random.default_rng(0)
+    rows = sinogram(angles, 256, center, radius) + random.normal(0, 0.02, (400, 256))
+    rows += random.normal(0, 0.02, 256)
+    rows[:, [40, 100, 101, 190]] = 3
+    scan = recon.Scan(rows[:, None], angles, values="attenuation")
+    assert recon.find_center(scan, device="cpu") == pytest.approx(center, abs=0.5)
+
+
+def test_a_centre_that_noise_decides_is_unsure():
+    rows = sinogram(half_turn(400), 256, 131.3, 200)
+    rows += np.random.default_rng(1).normal(0, 0.3, rows.shape)
+    with pytest.warns(UserWarning, match="unsure"):
+        recon.find_center(recon.Scan(rows[:, None], "0:180", values="attenuation"), device="cpu")
+
+
+@pytest.mark.parametrize("center", [24.3, 229.6])
+def test_a_half_acquisition_needs_no_settings(device, center):
+    radius = max(center, 255 - center)
+    result = recon.reconstruct(scan_of(half_turn(720) * 2, center, radius, 0.005), device=device)
+    assert result.center == pytest.approx(center, abs=0.25)
+    assert result.shape == (4, 512, 512)
+    found = result.volume.mean(axis=0)
+    assert uniform_mean(found, radius) == pytest.approx(1, abs=0.01)
+    # A seam would be a circle where the overlap ends.
+    distance = np.hypot(*grid(512)).round()
+    rings = [found[distance == r].mean() * radius for r in range(3, 40)]
+    assert np.abs(np.array(rings) - 1).max() < 0.01
+
+
+def test_a_cone_beam_turning_the_other_way_is_noticed():
+    cone = Cone(np.arange(0, 360, 2.0), 4, 128, 1, 200, 400, 65.2, 1.5)
+    frames = cone.project([(12, 5, 0, 8, 0.03), (-10, 14, 0, 4, 0.06), (0, 0, 0, 27, 0.01)])
+    options = cone.keywords() | {"center": None, "values": "attenuation"}
+    scan = recon.Scan(frames, cone.degrees, **options)
+    assert recon.find_center(scan, device="cpu") == pytest.approx(65.2, abs=0.1)
+    with pytest.warns(UserWarning, match="give --reverse-angles"):
+        recon.find_center(scan, angles=-cone.degrees, device="cpu")

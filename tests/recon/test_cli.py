@@ -64,7 +64,9 @@ def test_a_simulated_scan_reconstructs_to_its_phantom(tmp_path, device, geometry
 
 
 def test_the_json_of_each_command(scan, tmp_path):
-    assert json.loads(run("recon", "info", scan, "--json", "--angles", "-90:90").stdout) == {
+    facts = json.loads(run("recon", "info", scan, "--json", "--angles", "-90:90").stdout)
+    assert facts.pop("origins")["last_angle"] == "--angles"
+    assert facts == {
         "views": 90, "rows": 6, "columns": 65, "dtype": "float32", "flats": 3, "darks": 3,
         "first_angle": -90, "last_angle": 88, "pixel_size": None, "source_to_axis": None,
         "source_to_detector": None, "warnings": [], "notes": [],

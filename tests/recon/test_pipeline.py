@@ -137,8 +137,16 @@ class Peak:
         {"bin": 2, "detector_roll": 1},
         {"steps": [Step(lambda b, r: b + 0, margin=3)]},
         CONE,
+        {"rings": "all", "zingers": 0.2, "dtype": "uint16", "output_range": "0:1"},
+        {
+            "phase": "paganin",
+            "energy": 25,
+            "pixel_size": 0.002,
+            "propagation_distance": 20,
+            "delta_beta": 30,
+        },
     ],
-    ids=["fourier", "direct", "bin and roll", "step", "cone"],
+    ids=["fourier", "direct", "bin and roll", "step", "cone", "rings", "paganin"],
 )
 def test_the_measured_peak_is_within_the_limit(tmp_path, monkeypatch, device, limit, options):
     scan = write_scan(
@@ -272,7 +280,9 @@ def test_no_input_can_be_the_output(tmp_path):
 
 
 @pytest.mark.parametrize("opcode", [0, 1])
-def test_a_failed_transfer_fails_the_run_and_publishes_nothing(scan, tmp_path, cufile_double, opcode):
+def test_a_failed_transfer_fails_the_run_and_publishes_nothing(
+    scan, tmp_path, cufile_double, opcode
+):
     cufile_double.fault = lambda o, offset, size: (
         (FAILED, -5) if o == opcode and 10**6 < offset < 2 * 10**6 else None
     )
