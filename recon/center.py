@@ -36,8 +36,14 @@ def locate_center(selection: Selection, reader: Reader, messages: Messages) -> A
     middle = (len(selection.columns) - 1) / 2
     best = Axis(middle, -1.0)
     for rows in dict.fromkeys(_samples(selection)):
-        sinogram = _without_stripes(_mean_sinogram(selection, rows, middle, reader))
+        measured = _mean_sinogram(selection, rows, middle, reader)
+        sinogram = _without_stripes(measured)
         found = find_axis(sinogram, selection.angles, selection.source)
+        if sinogram is not measured:
+            # Faint stripes move the axis less than their removal does.
+            plain = find_axis(measured, selection.angles, selection.source)
+            if abs(plain.center - found.center) < 1 and plain.confidence > found.confidence:
+                found = plain
         best = max(best, found, key=lambda axis: axis.confidence)
         if best.confidence >= _GOOD:
             break

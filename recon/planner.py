@@ -87,6 +87,9 @@ class Planner:
                 if self._computing(choice) <= share * limit and self._least_limit(choice) <= limit:
                     return self._build(choice, limit, self._least_limit(once[-1]))
         least = min(map(self._least_limit, [once[-1], *self._reading_again(0)]))
+        # At the very least, rows may be read hundreds of times, so a near better limit is named.
+        if (to_read_once := self._least_limit(once[-1])) < 1.25 * least:
+            least = to_read_once
         raise limit_too_small(limit, least, f"reconstructing {self._preparation.selection.name}")
 
     def _blocks(self, views: int) -> list[int]:

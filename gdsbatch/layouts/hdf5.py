@@ -67,6 +67,10 @@ def find_dataset(file: h5py.File, name: str | None) -> h5py.Dataset:
         )
     datasets = {node: path for path, node in reversed(nodes.items()) if hasattr(node, "shape")}
     shapes = {path: node.shape or () for node, path in reversed(datasets.items())}
+    stacks = [path for path, shape in shapes.items() if len(shape) == 3]
+    if not name and len(stacks) == 1 and len(shapes) > 1:
+        # If the one likely choice has lost its sources, that is the more useful thing to say.
+        hdf5_layout(Path(file.filename), stacks[0])
     return nodes[choose_dataset(file.filename, name, shapes)]
 
 

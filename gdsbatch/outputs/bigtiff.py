@@ -19,7 +19,7 @@ from gdsbatch.outputs.tiff_folder import resolution_tags
 from gdsbatch.sizes import BLOCK, MIB
 
 # In the range that TIFF leaves to programs' own use.
-_RECORD_TAG = 65432
+_RECORD_TAG = 65351
 
 
 class BigTiffFormat(Format):

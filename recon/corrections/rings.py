@@ -95,9 +95,13 @@ def _wide_stripes(bins: Array, size: int, snr: float) -> Array:
     """A wide stripe's two edges are jumps in every bin. The sample's edges move from bin to bin."""
     jumps, count = _jumps(bins, size), bins.shape[2]
     sort_views(jumps)
-    level = jumps[:, :, count // 2 : count // 2 + 1].cumsum(axis=1)
-    offsets = level - median_across(level, _WIDE * size)
-    return offsets * _outliers(offsets[:, :, 0], snr, _LEAST_OFFSET)[:, :, None]
+    low, middle, high = (jumps[:, :, count * n // 4] for n in (1, 2, 3))
+    level = (middle * (low * high > middle * middle / 4)).cumsum(axis=1)
+    # Mirrored at the detector's edge, a single step would look like a stripe.
+    reach = _WIDE * size // 2
+    padded = device_of(bins).xp.pad(level, ((0, 0), (reach, reach)), mode="edge")[:, :, None]
+    offsets = level - median_across(padded, _WIDE * size)[:, reach:-reach, 0]
+    return (offsets * _outliers(offsets, snr, _LEAST_OFFSET))[:, :, None]
 
 
 def _interpolate_dead(block: Array, size: int, snr: float) -> None:
