@@ -1,40 +1,56 @@
-"""Each result is a line of JSON, in which a list is [median, least, greatest]."""
+"""Each result is a line of JSON, in which a list of times is [median, least, greatest]."""
 
+import functools
 from pathlib import Path
 
 import click
 
-from benchmarks import host, jobs, kernels, transfers
+from benchmarks import host, jobs, kernels, looking, sharing, transfers
 from benchmarks.common import say
 from gdsbatch.device import choose_device
 from gdsbatch.support import gds_mode
 
-IN_MEMORY = {"host": host.host, "P-kernel": kernels.p_kernel, "C-kernel": kernels.c_kernel}
+IN_MEMORY = {
+    "host": host.host,
+    "P-kernel": kernels.p_kernel,
+    "C-kernel": kernels.c_kernel,
+    "corrections": looking.corrections,
+}
 ON_DISK = {
+    "CPU-workers": sharing.cpu_workers,
+    "batch": sharing.batch,
     "S": transfers.streaming,
     "W": transfers.writing,
-    "P": jobs.parallel_on_disk,
     "P-tmpfs": jobs.parallel_in_memory,
+    "P-stop": functools.partial(sharing.stopping, "P"),
+    "GPU-workers": sharing.gpu_workers,
+    "previews": looking.previews,
     "C": jobs.cone_on_disk,
+    "C-stop": functools.partial(sharing.stopping, "C"),
 }
+NAMES = [*IN_MEMORY, *jobs.P_CASES, *ON_DISK]
 
 
 @click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice([*IN_MEMORY, *ON_DISK]))
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
 @click.option("--folder", type=Path, default="/tmp/gdsbatch-benchmark", help="Needs 55 GB free.")
 @click.option("--rounds", default=3, help="How often each measurement and its baseline alternate.")
 def main(names: tuple[str, ...], folder: Path, rounds: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    if names != ("host",):
-        device = choose_device("cuda")
+    names = names or tuple(NAMES)
+    device = choose_device("cpu" if set(names) <= {"host", "CPU-workers"} else "cuda")
+    if device.is_gpu:
         card = device.xp.cuda.runtime.getDeviceProperties(device.index)["name"].decode()
         say("machine", gpu=card, cufile_gds=gds_mode("cufile", device, folder))
-    for name in names or (*IN_MEMORY, *ON_DISK):
+    together = [name for name in names if name in jobs.P_CASES]
+    for name in names:
         if name in IN_MEMORY:
             IN_MEMORY[name](rounds)
-        else:
+        elif name in ON_DISK:
             ON_DISK[name](folder, rounds)
-        choose_device("cpu" if name == "host" else "cuda").trim()
+        elif name == together[0]:
+            jobs.parallel_on_disk(folder, rounds, together)
+        device.trim()
 
 
 main()

@@ -8,22 +8,24 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from gdsbatch.bench import drop_from_cache
 from gdsbatch.sizes import MIB
+from recon.options import flag
 
 _PIECE = 16 * MIB
 # A disk-to-disk floor allows this for starting Python and CUDA.
 START_UP = 1.0
 
+CENTERS = {"P": 1030.25, "C": 1023.5}
 # The flags of `recon simulate` for each workload. C's source is 8192 voxels from the axis.
 WORKLOADS = {
-    "P": "--views 1800 --rows 1024 --columns 2048 --center 1030.25",
-    "C": "--views 2048 --rows 2048 --columns 2048 --center 1023.5 "
+    "P": "--views 1800 --rows 1024 --columns 2048",
+    "C": "--views 2048 --rows 2048 --columns 2048 "
     "--pixel-size 0.1 --source-to-axis 409.6 --source-to-detector 819.2",
 }
 
@@ -58,11 +60,22 @@ def recon_command(*arguments: Any) -> list[str]:
     return [sys.executable, "-m", "recon", *map(str, arguments)]
 
 
+def run_recon(*arguments: Any, **settings: Any) -> str:
+    command = recon_command(*arguments)
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **settings).stdout
+
+
+def flags_of(options: Mapping[str, Any]) -> list[str]:
+    return [f"{flag(name)}={value}" for name, value in options.items()]
+
+
 def workload(name: str, folder: Path) -> Path:
-    path = folder / f"{name}.h5"
+    """Each has a folder of its own. Making one removes the other, for the space."""
+    path = folder / name / "scan.h5"
     if not path.exists():
-        command = recon_command("simulate", "-o", path, *WORKLOADS[name].split())
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        for other in WORKLOADS:
+            remove(folder / other)
+        run_recon("simulate", "-o", path, "--center", CENTERS[name], *WORKLOADS[name].split())
     return path
 
 

@@ -13,7 +13,7 @@ from gdsbatch.device import Array, choose_device
 from recon.simulate import Simulation
 
 
-def _timed(work: Callable[[], Any]) -> float:
+def gpu_seconds(work: Callable[[], Any]) -> float:
     device = choose_device("cuda")
     device.synchronize()
     return seconds(lambda: (work(), device.xp.cuda.Device().synchronize()))
@@ -58,7 +58,7 @@ def p_kernel(rounds: int) -> None:
         # Direct back-projection is what scikit-image's iradon computes.
         against = ratios(errors[algorithm], errors["direct"])
         require(max(against) <= 1.1, f"the errors are {against} of direct back-projection's")
-        times = [_timed(run) / slices * 1e3 for _ in range(max(rounds, 3))]
+        times = [gpu_seconds(run) / slices * 1e3 for _ in range(max(rounds, 3))]
         say(
             f"P-kernel {algorithm}",
             ms_per_slice=times,
@@ -76,13 +76,17 @@ def c_kernel(rounds: int) -> None:
     ours = run()
     error = _difference(ours, run(algorithm="direct"))
     require(error < 1e-3, f"half precision is {error} from float32")
-    say("C-kernel float32", seconds=_timed(lambda: run(algorithm="direct")), half_differs_by=error)
+    say(
+        "C-kernel float32",
+        seconds=gpu_seconds(lambda: run(algorithm="direct")),
+        half_differs_by=error,
+    )
     astra = peer("astra")
     theirs = astra and astra_fdk(astra, frames, scan.angles, 4096, 2)
     if theirs:
         inside = np.s_[128:-128, 150:-150, 150:-150]
         say("C-kernel against ASTRA", difference=_difference(ours[inside], theirs()[inside]))
     del ours
-    pairs = [(_timed(run), _timed(theirs) if theirs else np.nan) for _ in range(rounds)]
+    pairs = [(gpu_seconds(run), gpu_seconds(theirs) if theirs else np.nan) for _ in range(rounds)]
     own, other = map(list, zip(*pairs, strict=True))
     say("C-kernel", seconds=own, astra_seconds=other, times_astra=ratios(other, own))

@@ -19,7 +19,7 @@ from gdsbatch.layouts.base import Layout
 from gdsbatch.layouts.flat import Raw
 from gdsbatch.layouts.selection import Selection, select
 from gdsbatch.sizes import MIB, format_size, limit_too_small
-from gdsbatch.slab import Slab
+from gdsbatch.slab import Slab, slabs_of
 from gdsbatch.window import Window, chunk_bytes
 
 _FIRST_WINDOW = 64 * MIB
@@ -180,13 +180,8 @@ class DiskArray:
         slabs: list[Slab] = []
         before: list[Slab] = []
         nbytes = boxes = 0
-        for selection in map(self._select, keys):
-            size = selection.size * self.dtype.itemsize
-            full = nbytes + size > target or boxes > _MOST_BOXES or len(slabs) == _MOST_KEYS
-            if slabs and not full and slabs[-1].take(selection, joined):
-                nbytes += size
-                continue
-            slab = Slab(layout, selection, limits)
+        for slab in slabs_of(layout, map(self._select, keys), limits, joined):
+            full = nbytes + slab.nbytes > target or boxes > _MOST_BOXES or len(slabs) == _MOST_KEYS
             if slabs and full:
                 window = Window(layout, slabs, [*before, slab], limits)
                 yield window

@@ -41,9 +41,9 @@ def locate_center(selection: Selection, reader: Reader, messages: Messages) -> A
         found = find_axis(sinogram, selection.angles, selection.source)
         if sinogram is not measured:
             # Faint stripes move the axis less than their removal does.
-            plain = find_axis(measured, selection.angles, selection.source)
-            if abs(plain.center - found.center) < 1 and plain.confidence > found.confidence:
-                found = plain
+            striped = find_axis(measured, selection.angles, selection.source)
+            if abs(striped.center - found.center) < 1 and striped.confidence > found.confidence:
+                found = striped
         best = max(best, found, key=lambda axis: axis.confidence)
         if best.confidence >= _GOOD:
             break

@@ -136,23 +136,40 @@ def test_streaming_rows_merges_requests_and_reads_each_byte_once(tmp_path, route
 
 
 @pytest.mark.parametrize("chunks", [None, (1, 24, 1100), (3, 5, 1100)])
-def test_neighbouring_keys_give_arrays_of_their_own(tmp_path, device, chunks):
+@pytest.mark.parametrize("limit", [None, "24MiB"], ids=["one window", "many"])
+def test_neighbouring_keys_give_arrays_of_their_own(tmp_path, device, chunks, limit):
     values = np.random.default_rng(0).integers(0, 9999, (70, 24, 1100)).astype("f4")
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("data", data=values, chunks=chunks)
     keys = [
-        *(np.s_[:, row] for row in range(24)),
+        *(np.s_[:, row % 24] for row in range(100)),
         *(np.s_[::-1, row : row + 2, 5:] for row in range(0, 24, 2)),
         *(np.s_[:, 3, column : column + 100] for column in (0, 100, 200, 400, 300)),
         *(np.s_[:, row : row + 2] for row in (0, 1, 3, 5, 5)),
     ]
-    with gdsbatch.open(tmp_path / "a.h5", device=device) as array:
+    with gdsbatch.open(tmp_path / "a.h5", device=device, memory_limit=limit) as array:
         slabs = list(array.stream(keys))
         assert array.stats.requests == sum(array.plan([key]).requests for key in keys)
     for key, slab in zip(keys, slabs, strict=True):
         assert slab.flags.c_contiguous
         np.testing.assert_array_equal(gdsbatch.to_numpy(slab), values[key], strict=True)
         slab[...] = -1
+
+
+@given(st.data())
+def test_any_run_of_neighbouring_keys_equals_numpy(tmp_path_factory, draws):
+    shape = draws.draw(st.tuples(*[st.integers(1, n) for n in (6, 40, 300)]))
+    values = noise(shape)
+    axis, length = draws.draw(st.integers(0, 2)), draws.draw(st.integers(1, 3))
+    others = [slice(None, None, draws.draw(st.sampled_from([1, 2, -1]))) for _ in range(axis)]
+    keys = [(*others, slice(n, n + length)) for n in range(0, shape[axis], length)] * 3
+    path = stored(tmp_path_factory.mktemp("run") / "a.h5", values)
+    with pytest.MonkeyPatch.context() as patch, gdsbatch.open(path, device="cpu") as array:
+        # At this size, keys are then joined, and the joined slabs fill many windows.
+        patch.setattr("gdsbatch.slab._MANY_BOXES", 1)
+        patch.setattr("gdsbatch.array._FIRST_WINDOW", 3 * values[keys[0]].nbytes)
+        for key, slab in zip(keys, array.stream(keys), strict=True):
+            np.testing.assert_array_equal(slab, values[key], strict=True)
 
 
 def test_requests_count_contiguous_ranges(tmp_path):

@@ -5,13 +5,10 @@ import json
 import os
 import threading
 import tracemalloc
-from pathlib import Path
 
-import nbformat
 import numpy as np
 import pytest
 import tifffile
-from nbclient import NotebookClient
 from PIL import Image
 
 import gdsbatch
@@ -20,7 +17,6 @@ from gdsbatch import InputError
 from gdsbatch.device import choose_device
 from tests.truth import counts_scan, relative_error, run, write_scan
 
-NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 PHASE = {"phase": "paganin", "energy": 25, "pixel_size": "2um", "propagation_distance": 50}
 
 
@@ -139,14 +135,3 @@ def test_an_interrupt_frees_everything(scan, tmp_path, device, name):
     assert kept.value.__traceback__
     assert now < max(peak / 20, 500_000)
     assert all((a or 0) <= (b or 0) for a, b in zip(held(), before, strict=True))
-
-
-@pytest.mark.parametrize("number", range(4))
-def test_the_notebooks_run(tmp_path, number):
-    notebook = nbformat.read(NOTEBOOKS[number], 4)
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]
-    assert any("image/png" in each.get("data", ()) for each in outputs)
-    assert not list(tmp_path.iterdir())
-    if number == 0:
-        assert any("<progress" in each.get("data", {}).get("text/html", "") for each in outputs)

@@ -71,5 +71,5 @@ def test_scanners_settings_without_their_frames(data, name, views, arc, distance
     assert facts["views"] == views
     assert abs(facts["last_angle"] - facts["first_angle"]) == pytest.approx(arc, abs=0.5)
     assert (facts["source_to_axis"], facts["source_to_detector"]) == pytest.approx(distances)
-    with pytest.raises(InputError, match="frames of .* are missing"):
+    with pytest.raises(InputError, match=r"frames of .* are missing"):
         recon.reconstruct(data / name)

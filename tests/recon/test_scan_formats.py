@@ -193,7 +193,7 @@ def test_nexus_flats_before_and_after_are_interpolated(tmp_path, expected):
 def test_several_nexus_scans_need_a_choice(tmp_path):
     nexus(tmp_path, "first")
     path = nexus(tmp_path, "second")
-    with pytest.raises(InputError, match="several scans.*/first/.*/second/"):
+    with pytest.raises(InputError, match=r"several scans.*/first/.*/second/"):
         recon.open_scan(path)
     assert recon.open_scan(path, dataset="/second/data/data").views == 90
 

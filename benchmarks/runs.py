@@ -1,0 +1,105 @@
+"""Timing whole `recon run` commands, from a cold page cache until the output is flushed."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import tifffile
+
+import recon
+from benchmarks.common import flags_of, ratios, recon_command, remove, require, say
+from gdsbatch.bench import drop_from_cache
+from gdsbatch.device import choose_device
+from gdsbatch.sizes import GIB
+
+_CHECKED_SLICE = 700
+_BARE_CONTEXT = "import cupy, time; cupy.zeros(1).get(); time.sleep(0.3)"
+
+
+def _watched(command: list[str]) -> tuple[str, dict[str, float]]:
+    """Run a command, sampling its memory every 20 ms."""
+    free = choose_device("cuda").xp.cuda.runtime.memGetInfo
+    peaks, before, ended = {"host_GiB": 0.0, "gpu_GiB": 0.0}, free()[0], threading.Event()
+
+    def watch(status: Path) -> None:
+        while not ended.wait(0.02):
+            with suppress(OSError):
+                # Pinned memory counts as shared.
+                held = re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status.read_text())
+                peaks["host_GiB"] = max(peaks["host_GiB"], sum(map(int, held)) * 1024 / GIB)
+                peaks["gpu_GiB"] = max(peaks["gpu_GiB"], (before - free()[0]) / GIB)
+
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+        watcher = threading.Thread(target=watch, args=(Path(f"/proc/{child.pid}/status"),))
+        watcher.start()
+        printed = child.communicate()[0]
+    elapsed = time.perf_counter() - start
+    ended.set()
+    watcher.join()
+    require(child.returncode == 0, f"{command} failed")
+    return printed, {"seconds": elapsed, **peaks}
+
+
+class Runs:
+    """Runs forms of one scan, checks each volume, and gathers the figures under a label."""
+
+    def __init__(self, scan: Path, center: float) -> None:
+        self.scan, self.center = scan, center
+        self.figures: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        self._expected: dict[str, np.ndarray] = {}
+        self._context = _watched([sys.executable, "-c", _BARE_CONTEXT])[1]["gpu_GiB"]
+
+    def _slice_alone(self, options: Mapping[str, Any]) -> np.ndarray:
+        """This compiles the kernels too."""
+        if str(options) not in self._expected:
+            slices = slice(_CHECKED_SLICE, _CHECKED_SLICE + 1)
+            result = recon.reconstruct(self.scan, center=self.center, slices=slices, **options)
+            self._expected[str(options)] = result.volume[0]
+        return self._expected[str(options)]
+
+    def run(
+        self,
+        label: str,
+        scan: Path,
+        output: Path,
+        *flags: str,
+        corrections: Mapping[str, Any] | None = None,
+    ) -> None:
+        expected = self._slice_alone(corrections or {})
+        for file in filter(Path.is_file, self.scan.parent.rglob("*")):
+            drop_from_cache(file)
+        given = "--center", self.center, "--json", "--quiet", *flags, *flags_of(corrections or {})
+        printed, figures = _watched(recon_command("run", scan, "-o", output, *given))
+        if output.is_dir():
+            image = tifffile.imread(output / f"slice_{_CHECKED_SLICE:05d}.tif")
+        else:
+            with h5py.File(output) as file:
+                image = file["exchange/data"][_CHECKED_SLICE]
+        remove(output)
+        error = np.linalg.norm(image - expected) / np.linalg.norm(image)
+        require(
+            error < (1e-3 if corrections else 1e-5), f"{label} is {error} from that slice alone"
+        )
+        result = json.loads(printed)
+        figures["gpu_GiB"] -= self._context
+        figures |= result["time_spent"]
+        figures["read_per_input"] = result["bytes_read"] / self.scan.stat().st_size
+        say(label, **figures)
+        for key, value in figures.items():
+            self.figures[label][key].append(value)
+
+    def report(self, label: str, **baselines: list[float]) -> None:
+        times = self.figures[label]["seconds"]
+        against = {f"times_{name}": ratios(times, each) for name, each in baselines.items()}
+        say(label, seconds=times, **baselines, **against)
