@@ -104,13 +104,16 @@ def _through(
             held.popleft()
         while not held or held[-1][0].stop < wide.stop:
             held.append((next(incoming), next(blocks)))
-        yield stage.function(_join(held, wide), wide, keep)
+        yield stage.function(_join(held, wide, min(length + 2 * stage.margin, extent)), wide, keep)
 
 
-def _join(held: deque[tuple[range, Array]], rows: range) -> Array:
+def _join(held: deque[tuple[range, Array]], rows: range, most: int) -> Array:
     """A copy, so that a stage which works in place cannot spoil the next block's margin."""
     parts = [
         block[:, max(rows.start - own.start, 0) : rows.stop - own.start] for own, block in held
     ]
-    xp = device_of(parts[0]).xp
-    return xp.ascontiguousarray(xp.concatenate(parts, axis=1))
+    xp, (views, _, columns) = device_of(parts[0]).xp, parts[0].shape
+    # Always room for the `most` rows, since a GPU's pool would keep a block of every size.
+    room = xp.empty(views * most * columns, parts[0].dtype)
+    joined = room[: views * len(rows) * columns].reshape(views, len(rows), columns)
+    return xp.concatenate(parts, axis=1, out=joined)

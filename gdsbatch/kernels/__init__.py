@@ -32,11 +32,19 @@ def launch(
 
     A Python int is passed as `long long` and a float as `double`; other types need a NumPy scalar.
     """
+    _check_contiguous(arguments)
     file, name = kernel.split(":")
     function = _module(package, file).get_function(name)
     if shared:
         function.max_dynamic_shared_size_bytes = shared
     function(grid, block, arguments, shared_mem=shared)
+
+
+def _check_contiguous(arguments: tuple[Any, ...]) -> None:
+    """A CUDA kernel gets only an array's address, so it would misread any other silently."""
+    for each in arguments:
+        if hasattr(each, "flags") and not each.flags.c_contiguous:
+            raise ValueError(f"a kernel was given an array of {each.shape} that is not contiguous")
 
 
 def blocks_for(count: int, per_block: int) -> int:
@@ -50,6 +58,7 @@ def in_threads(function: Callable[..., None], count: int, *arguments: Any, most:
     when two threads enter it at once. A call cannot be interrupted, so a slow function should
     get at `most` a few indices.
     """
+    _check_contiguous(arguments)
     # More parts than cores evens out parts of unequal cost.
     parts = min(count, max(4 * cpu_count(), count // (most or count)))
     edges = [count * part // parts for part in range(parts + 1)]

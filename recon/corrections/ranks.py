@@ -55,6 +55,7 @@ def unsort_views(lines: Array, order: Array, out: Array) -> None:
 def median_across(lines: Array, size: int) -> Array:
     """The running median of `size` columns, made odd. Columns are mirrored at the edges."""
     device, (rows, columns, views) = device_of(lines), lines.shape
+    lines = device.xp.ascontiguousarray(lines)
     out, size = device.xp.empty_like(lines), min(size | 1, WINDOWS[-1])
     if device.is_gpu:
         kernel = f"stripes.cu:median_{next(slots for slots in WINDOWS if slots >= size)}"

@@ -79,9 +79,7 @@ def _jumps(bins: Array, size: int) -> Array:
 
 def _lasting(values: Array, count: int) -> Array:
     """The running median of `count` bins."""
-    xp = device_of(values).xp
-    smooth = median_across(xp.ascontiguousarray(values.transpose(0, 2, 1)), count)
-    return xp.ascontiguousarray(smooth.transpose(0, 2, 1))
+    return median_across(values.transpose(0, 2, 1), count).transpose(0, 2, 1)
 
 
 def _narrow_stripes(bins: Array, size: int, parts: int) -> Array:

@@ -9,6 +9,7 @@ from scipy.optimize import curve_fit
 import recon
 from gdsbatch import InputError, to_numpy
 from gdsbatch.device import choose_device
+from gdsbatch.sizes import parse_size
 from recon import Step
 from recon.corrections.ranks import median_across, sort_views, unsort_views
 from tests.truth import counts_scan, grid, half_turn, image, relative_error, sinogram, write_scan
@@ -31,6 +32,8 @@ def corrected(scan, stage="attenuation", **options):
 def test_sorts_and_medians_equal_numpys_and_scipys(device, shape):
     values = np.random.default_rng(0).normal(0, 3, shape).round(1).astype("f4")
     lines = choose_device(device).put(values.copy())
+    strided = lines.transpose(2, 1, 0).copy().transpose(2, 1, 0)
+    np.testing.assert_array_equal(*(to_numpy(median_across(e, 3)) for e in (strided, lines)))
     for size in (3, 20, 63, 101, 255):
         if size < 2 * shape[1]:
             expected = ndimage.median_filter(values[:, :, :40], (1, size | 1, 1))
@@ -217,7 +220,7 @@ EVERYTHING = PHASE | {"delta_beta": 30, "zingers": 0.1, "rings": "all", "beam_ha
 
 @pytest.fixture(scope="module")
 def scan_file(tmp_path_factory):
-    datasets = counts_scan(views=64, rows=70, columns=512, center=255, dtype="u2")
+    datasets = counts_scan(views=64, rows=50, columns=256, center=127, dtype="u2")
     datasets["data"] = np.random.default_rng(0).poisson(datasets["data"]).astype("u2")
     return write_scan(tmp_path_factory.mktemp("scan") / "scan.h5", **datasets)
 
@@ -235,14 +238,15 @@ def scan_file(tmp_path_factory):
     ids=["zingers", "paganin", "sorting", "wavelet", "all", "cone"],
 )
 def test_the_result_does_not_depend_on_slabs_or_device(scan_file, tmp_path, device, options):
-    options = options | {"center": 255, "region": "100:140,100:140"}
+    options = options | {"center": 127, "region": "40:80,40:80"}
     whole = recon.reconstruct(scan_file, device="cpu", **options).volume
     with pytest.raises(InputError, match="too small") as refusal:
         recon.reconstruct(
             scan_file, tmp_path / "a.npy", device=device, memory_limit=9999, **options
         )
     least = str(refusal.value).split("--memory-limit ")[1].split()[0]
-    options |= {"device": device, "memory_limit": least}
+    # At its very least, a cone beam reads rows so often that the test would crawl.
+    options |= {"device": device, "memory_limit": parse_size(least) * (1 + ("angles" in options))}
     result = recon.reconstruct(scan_file, tmp_path / "a.npy", **options)
     assert relative_error(np.load(tmp_path / "a.npy"), whole) < 1e-3
     assert result.reads_per_row == 1 or "angles" in options

@@ -272,9 +272,11 @@ def test_automatic_choices_and_findings_are_kept(scan, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("geometry", [{}, CONE], ids=["parallel", "cone"])
 def test_a_job_begun_on_any_route_ends_on_the_cpu(scan, tmp_path, route, geometry):
-    interrupt(scan, tmp_path / "out.h5", at=280, **geometry, **route, memory_limit="3MiB")
+    (first := tmp_path / "first").mkdir()
+    scan = scan.rename(first / scan.name)
+    interrupt(scan, first / "out.h5", at=280, **geometry, **route, memory_limit="3MiB")
     # As another host might see them.
-    moved = tmp_path.rename(tmp_path.with_name(tmp_path.name + "-moved"))
+    moved = first.rename(tmp_path / "second")
     result = attempt(moved / "scan.h5", moved / "out.h5", **geometry, memory_limit=None)
     assert 0 < result.slices_resumed < ROWS
     whole = recon.reconstruct(moved / "scan.h5", **OPTIONS | geometry).volume
