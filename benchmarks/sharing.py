@@ -75,7 +75,7 @@ def batch(folder: Path, rounds: int) -> None:
 def cpu_workers(folder: Path, rounds: int) -> None:
     """The command and its scheduler share the workers' cores."""
     scan, cores = folder / "workers.h5", sorted(os.sched_getaffinity(0))
-    sizes = "--views", 900, "--rows", 512, "--columns", 1024
+    sizes = "--views", 900, "--rows", 128, "--columns", 1024
     run_recon("simulate", "-o", scan, "--overwrite", "--center", 512, "--device", "cpu", *sizes)
 
     def timed(count: int) -> float:

@@ -1,7 +1,6 @@
 """Angles, from wherever they come, to degrees for every view of the file."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,15 +8,12 @@ import numpy as np
 
 from gdsbatch.device import to_numpy
 from gdsbatch.errors import InputError, unreadable
-from gdsbatch.sizes import MIB
+from recon.angle_files import read_angle_file
 from recon.options import Options
 from recon.report import Messages
-from recon.text import read_text
 
-_LARGEST_FILE = 16 * MIB
 # A span up to this could be a full turn in radians, with some over-scan.
 _RADIAN_SPAN = 2.2 * np.pi
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
 
 class Stored(NamedTuple):
@@ -72,7 +68,7 @@ def _read(given: str | os.PathLike[str]) -> Stored:
     if name.lower().endswith(".npy"):
         with unreadable(name, "a .npy file"):
             return Stored(np.load(name, mmap_mode="r"), None, name)
-    return read_angle_file(Path(name))
+    return Stored(*read_angle_file(Path(name)), name)
 
 
 def _is_range(given: Any) -> bool:
@@ -156,45 +152,4 @@ def _match_count(degrees: np.ndarray, views: int, messages: Messages) -> np.ndar
         return degrees[moves[0] : moves[-1] + 2]
     raise InputError(
         f"there are {len(degrees)} angles for {views} views; give one per view with --angles"
-    )
-
-
-def read_angle_file(path: Path) -> Stored:
-    """One angle a line, after an optional counting column. Titles may come before the first."""
-    text = read_text(path, "a list of angles", _LARGEST_FILE)
-    lines = {
-        number: line
-        for number, raw in enumerate(text.splitlines(), 1)
-        if (line := raw.split("#")[0].replace('"', "").replace("\u2212", "-").strip(" \t,;:\xa0"))
-    }
-    titles = []
-    while lines and not re.fullmatch(r"[-+\d.,;:\seE]*\d[.,]?", next(iter(lines.values()))):
-        titles.append(lines.pop(next(iter(lines))))
-    if not lines:
-        raise InputError(f"{path} holds no angles: it needs one number on each line")
-    units = set(re.findall(r"(?<![a-z])(deg|rad)(?:rees?|ians?)?\b", " ".join(titles).lower()))
-    return Stored(_angle_column(lines, path), units.pop() if len(units) == 1 else None, str(path))
-
-
-def _angle_column(lines: dict[int, str], path: Path) -> np.ndarray:
-    # A comma is a decimal mark where something else separates the columns.
-    commas_are_decimal = any(
-        re.search(r"[\d.]\s*[;:\t]|\d +[-+\d]", line) for line in lines.values()
-    )
-    rows: list[list[str]] = []
-    for number, line in lines.items():
-        cells = re.split(r"[\s;:,]+", line.replace(",", ".") if commas_are_decimal else line)
-        if not all(re.fullmatch(_NUMBER, cell) for cell in cells):
-            raise InputError(f"{path}, line {number}: {line!r} is not an angle")
-        rows.append(cells)
-    if len(rows) == 1 or all(len(row) == 1 for row in rows):
-        return np.array(rows, float).ravel()
-    if all(len(row) == 2 for row in rows):
-        index, angles = np.array(rows, float).T
-        # With one fraction throughout, "0,5" and "1,5" could as well be 0.5 and 1.5.
-        if (np.diff(index) == 1).all() and np.ptp(angles):
-            return angles
-    raise InputError(
-        f"{path} is ambiguous: its lines, such as {list(lines.values())[-1]!r}, are neither one "
-        "angle nor a count and an angle. Keep one angle a line, with a decimal point"
     )

@@ -15,6 +15,7 @@ from recon.options import ALL_GROUPS, WORKERS, overridden, specs
 from recon.text import read_text
 
 _SCAN_KEYS = ("scan", "path", "file")
+_REMARKS = ("note", "notes", "remark", "remarks", "comment", "comments", "description")
 _SWITCHES = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
 
 
@@ -56,6 +57,7 @@ def read_list(path: Path) -> list[Entry]:
             not isinstance(name, str) or not re.fullmatch(r"[^/\0.][^/\0]*", name)
         ):
             raise InputError(f"{where}: output must be a plain name, not {name!r}")
+        row = {key: value for key, value in row.items() if key not in _REMARKS}
         options = stored_options(row, path.parent, where)
         if shared := options.keys() & {"dry_run", *specs((WORKERS,))}:
             raise InputError(f"{where}: {shared.pop()} is for the whole batch; give it as a flag")

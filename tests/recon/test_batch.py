@@ -107,7 +107,7 @@ def test_a_row_beats_a_flag_which_beats_the_config(scans, tmp_path):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.csv", "scan,center,circle_mask\na.h5,31.5,true\nb é.h5,,\n"),
+        ("a.csv", "scan,center,circle_mask,Notes\na.h5,31.5,true,cracked\nb é.h5,,\n"),
         ("a.csv", "\ufeffScan,Center,Circle-Mask\r\n\r\na.h5, 31.5 ,TRUE\r\nb é.h5\r\n,,\r\n"),
         ("a.csv", 'sep=;\n"scan";"center";"--circle-mask"\n"a.h5";"31,5";yes\nb é.h5;;\n'),
         ("a.txt", "Tuesday\ncenter\tfile\tcircle mask\n31.5\ta.h5\t1\n# later\n\tb é.h5\t"),
