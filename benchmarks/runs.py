@@ -88,14 +88,13 @@ class Runs:
                 image = file["exchange/data"][_CHECKED_SLICE]
         remove(output)
         error = np.linalg.norm(image - expected) / np.linalg.norm(image)
-        require(
-            error < (1e-3 if corrections else 1e-5), f"{label} is {error} from that slice alone"
-        )
         result = json.loads(printed)
         figures["gpu_GiB"] -= self._context
         figures |= result["time_spent"]
         figures["read_per_input"] = result["bytes_read"] / self.scan.stat().st_size
-        say(label, **figures)
+        say(label, **figures, error=float(error))
+        is_exact = not corrections and result["algorithm"] != "fdk-half"
+        require(error < (1e-5 if is_exact else 1e-3), f"{label} differs from that slice alone")
         for key, value in figures.items():
             self.figures[label][key].append(value)
 

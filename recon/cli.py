@@ -37,7 +37,7 @@ class _Grouped(click.Command):
         known = specs(ALL_GROUPS)
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
                 group = known[parameter.name].group if parameter.name in known else JOB
                 sections.setdefault(group, []).append(record)
         for group, records in sections.items():
