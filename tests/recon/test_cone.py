@@ -191,11 +191,11 @@ def test_each_row_is_corrected_once_and_steps_see_all_views(small, device):
     assert [row for _, rows in seen for row in rows] == list(range(75))
     assert len(seen) > 2
     again = recon.reconstruct(
-        small, steps=[step], slices="60:", memory_limit="600KiB", device=device
+        small, steps=[step], slices="72:", memory_limit="600KiB", device=device
     )
     assert again.reads_per_row > 1
     assert {views for views, _ in seen} == {small.views}
-    assert relative_error(again.volume, whole.volume[60:]) < 1e-4
+    assert relative_error(again.volume, whole.volume[72:]) < 1e-4
 
 
 def test_the_limit_named_for_reading_once_does_so(small):
