@@ -251,7 +251,7 @@ class Writer:
                 client.run(load.buffer, transfers)
         # cuFile's batches in compatibility mode ignore O_DIRECT. Left alone, their dirty pages
         # would pile up until the flush.
-        for path, offset, size, *_ in blocks if self.engine.name != "posix" else ():
+        for path, offset, size, *_ in load.transfers if self.engine.name != "posix" else ():
             with reported_as(StorageError, f"write {size} bytes at offset {offset} of {path}"):
                 try:
                     write_back(path, offset, size)

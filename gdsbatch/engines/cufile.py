@@ -15,6 +15,7 @@ from gdsbatch.engines.base import Buffer, Completion, Entry, open_direct
 from gdsbatch.errors import InputError
 from gdsbatch.mounts import is_in_memory
 from gdsbatch.sizes import MIB
+from gdsbatch.support import has_dma_route
 
 MODULES = Path("/proc/modules")
 
@@ -68,11 +69,12 @@ class CufileEngine:
     costs = CostModel(seconds_per_request=20e-6, bytes_per_second=3e9)
     # Compatibility mode has 64 bounce buffers for the whole process, and hangs when it runs out.
     depth = 64
-    largest = 16 * MIB
     batch_size = 8
 
     def __init__(self, library: Any = None) -> None:
         self._library = library or load_cufile()
+        # In compatibility mode, entries of over 1 MiB make libcufile take 1 GiB of bounce buffers.
+        self.largest = 16 * MIB if has_dma_route() else MIB
         self._idle: list[_Batch] = []
         self._busy: list[_Batch] = []
         self._refused: list[Completion] = []

@@ -171,3 +171,20 @@ def test_a_named_engine_that_cannot_run_is_an_error(file, monkeypatch, tmp_path)
     monkeypatch.setattr(queue, "_lanes", {})
     with pytest.raises(InputError, match="cufile engine cannot run"):
         gdsbatch.read_ranges(file, [0], [1], engine="cufile")
+
+
+@pytest.mark.parametrize(("has_dma", "largest"), [(False, 1 << 20), (True, 12 << 20)])
+def test_without_dma_cufile_keeps_to_its_small_bounce_buffers(
+    tmp_path, install_engine, monkeypatch, has_dma, largest
+):
+    monkeypatch.setattr(cufile, "has_dma_route", lambda: has_dma)
+    library, sizes = CufileDouble(), []
+    library.fault = lambda opcode, offset, size: sizes.append(size)
+    install_engine("cufile", cufile.CufileEngine(library))
+    values = np.resize(BYTES, (1, 3 << 10, 4 << 10))
+    route = {"device": "cpu", "engine": "cufile"}
+    with gdsbatch.create(tmp_path / "a.h5", values.shape, "u1", **route) as volume:
+        volume[:] = values
+    with gdsbatch.open(tmp_path / "a.h5", **route) as array:
+        assert np.array_equal(array[...], values)
+    assert max(sizes) == largest
