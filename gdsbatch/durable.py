@@ -9,7 +9,7 @@ from gdsbatch.mounts import is_in_memory
 
 TEMPORARY = ".tmp"
 
-_libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None, use_errno=True)
 
 
 def reserve(path: Path, size: int) -> None:
@@ -18,7 +18,7 @@ def reserve(path: Path, size: int) -> None:
     try:
         # Not posix_fallocate, which writes every block where the file system cannot reserve.
         arguments = descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)
-        if not is_in_memory(path) and _libc.fallocate(*arguments):
+        if not is_in_memory(path) and libc.fallocate(*arguments):
             number = ctypes.get_errno()
             if number not in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL):
                 raise OSError(number, os.strerror(number))
@@ -31,7 +31,7 @@ def write_back(path: Path, offset: int, size: int) -> None:
     """Wait until a range has left the page cache's dirty pages. That does not make it durable."""
     descriptor = os.open(path, os.O_WRONLY)
     try:
-        if _libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), 7):
+        if libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), 7):
             number = ctypes.get_errno()
             if number != errno.ENOSYS:
                 raise OSError(number, os.strerror(number))

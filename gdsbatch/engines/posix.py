@@ -1,5 +1,6 @@
 """`preadv` and `pwritev` from a pool of threads, through pinned memory for a GPU's buffer."""
 
+import ctypes
 import errno
 import os
 import random
@@ -13,12 +14,14 @@ import numpy as np
 
 from gdsbatch.coalesce import CostModel
 from gdsbatch.device import Device
+from gdsbatch.durable import libc
 from gdsbatch.engines.base import Buffer, Completion, Entry, open_direct
 from gdsbatch.mounts import is_in_memory
 from gdsbatch.sizes import BLOCK, MIB
 
 _BOUNCE = 4 * MIB
 _CACHE_SAMPLES = 12
+_RWF_NOWAIT = 8
 
 
 class PosixEngine:
@@ -142,13 +145,15 @@ def _is_cached(path: Path) -> bool:
     with open(path, "rb", buffering=0) as file:
         size, misses = os.fstat(file.fileno()).st_size, 0
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        byte = ctypes.c_char()
+        vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
         # A miss brings its page in, so the places must differ from call to call.
         places = random.Random()
         for _ in range(_CACHE_SAMPLES):
-            try:
-                os.preadv(file.fileno(), [bytearray(1)], places.randint(0, size), os.RWF_NOWAIT)
-            except OSError as error:
+            offset = ctypes.c_int64(places.randint(0, size))
+            # Conda's Python is built without this call, so `os.preadv` takes no flags there.
+            if libc.preadv2(file.fileno(), vector, 1, offset, _RWF_NOWAIT) < 0:
                 misses += 1
-                if misses > 1 or error.errno != errno.EAGAIN:
+                if misses > 1 or ctypes.get_errno() != errno.EAGAIN:
                     return False
     return True

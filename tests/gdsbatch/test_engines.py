@@ -1,6 +1,8 @@
 """The contract that every engine keeps, and the queue above them."""
 
 import errno
+import fcntl
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +12,11 @@ import pytest
 
 import gdsbatch
 from gdsbatch import InputError, StorageError, queue, to_numpy
+from gdsbatch.bench import drop_from_cache
 from gdsbatch.device import CPU, choose_device
 from gdsbatch.engines import cufile
 from gdsbatch.engines.base import Buffer, Entry
+from gdsbatch.engines.posix import PosixEngine
 from gdsbatch.staging import Staging
 from tests.doubles import COMPLETE, FAILED, CufileDouble
 
@@ -188,3 +192,26 @@ def test_without_dma_cufile_keeps_to_its_small_bounce_buffers(
     with gdsbatch.open(tmp_path / "a.h5", **route) as array:
         assert np.array_equal(array[...], values)
     assert max(sizes) == largest
+
+
+def test_posix_reads_a_cached_file_from_the_page_cache_even_in_condas_python(file, monkeypatch):
+    def is_direct():
+        with os.fdopen(PosixEngine().open(file, False, True)) as opened:
+            return bool(fcntl.fcntl(opened, fcntl.F_GETFL) & os.O_DIRECT)
+
+    def waits():
+        with open(file, "rb") as opened:
+            try:
+                return not os.preadv(opened.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+            except BlockingIOError:
+                return True
+
+    try:
+        drop_from_cache(file)
+        assert waits()
+    except (AttributeError, OSError, AssertionError):
+        pytest.skip("there is no independent way here to tell what is in the page cache")
+    monkeypatch.delattr(os, "RWF_NOWAIT")
+    assert is_direct()
+    file.read_bytes()
+    assert not is_direct()
