@@ -2,70 +2,45 @@
 
 import math
 import os
+import warnings
 import weakref
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from gdsbatch.cache.recent import recent
+from gdsbatch.cache.routing import Router
+from gdsbatch.counts import Counts
 from gdsbatch.device import Array, Device, choose_device, to_numpy
 from gdsbatch.errors import InputError
-from gdsbatch.fetcher import Counts, Fetcher, finish, staging_for
 from gdsbatch.layouts import open_layout
 from gdsbatch.layouts.base import Layout
 from gdsbatch.layouts.flat import Raw
 from gdsbatch.layouts.selection import Selection, select
-from gdsbatch.sizes import MIB, format_size, limit_too_small
-from gdsbatch.slab import Slab, slabs_of
-from gdsbatch.window import Window, chunk_bytes
-
-_FIRST_WINDOW = 64 * MIB
-_GROWTH = 4
-# Windows grow until a request costs this fraction of what its transfer's bytes do.
-_OVERHEAD = 0.08
-# These two bound a window's plan, and so the host memory that planning takes.
-_MOST_BOXES = 1 << 20
-_MOST_KEYS = 1 << 14
-# On the CPU a filtered batch is held three times: staged, copied out, and decoded.
-_DECODING_COPIES = 3
-
-
-def _whole_bytes(layout: Layout) -> int:
-    """What must fit one staging buffer: a filtered chunk, both as stored and as decoded."""
-    if not layout.filters:
-        return 0
-    return max(chunk_bytes(layout), int(layout.extents.size.max(initial=0)))
-
-
-def reading_overhead(layout: Layout, device: Device, limit: int) -> int:
-    """The part of a memory limit that reading takes for itself, leaving the rest for results."""
-    size, count = staging_for(limit, _whole_bytes(layout))
-    return size * count * (_DECODING_COPIES if layout.filters and not device.is_gpu else 1)
-
-
-def limit_to_read(layout: Layout, device: Device, nbytes: int) -> int:
-    """A memory limit under which results of this size can be read."""
-    limit = nbytes
-    while limit < (needed := nbytes + reading_overhead(layout, device, limit)):
-        limit = needed + needed // 100
-    return limit
+from gdsbatch.sizes import format_size, limit_too_small
+from gdsbatch.streamer import Streamer, counts_of, limit_to_read, reading_overhead
+from gdsbatch.window import is_decoded_whole
 
 
 class DiskArray:
     """An array in a file. Index it, or `stream` many keys so that their reads are merged."""
 
-    def __init__(self, layout: Layout, device: Device, engine: str, limit: int) -> None:
-        self._layout = layout
-        self._device = device
-        self._limit = limit
+    def __init__(
+        self,
+        layout: Layout,
+        device: Device,
+        engine: str,
+        limit: int,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> None:
+        self._layout, self._device, self._limit, self._warn = layout, device, limit, warn
         self._room = limit - reading_overhead(layout, device, limit)
         self._check_fits(layout.stored.itemsize, f"reading {layout.name}")
-        staging = staging_for(limit, _whole_bytes(layout))
-        self._fetcher = Fetcher(layout.files, device, engine, *staging)
-        self._close = weakref.finalize(self, self._fetcher.close)
+        self._source = Streamer(layout, device, engine, limit)
+        self._fetcher = self._source.fetcher
+        self._close = weakref.finalize(self, self._source.close)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,7 +71,7 @@ class DiskArray:
     @property
     def stats(self) -> Counts:
         """`requests`, `transfers` and `bytes_read` so far."""
-        return self._fetcher.stats
+        return self._fetcher.tally.counts
 
     def __repr__(self) -> str:
         return (
@@ -128,73 +103,28 @@ class DiskArray:
         self._close()
 
     def plan(self, keys: Iterable[Any]) -> Counts:
-        """The `requests`, `transfers` and `bytes_read` that `stream(keys)` would make. No I/O."""
-        return sum((window.counts for window in self._windows(keys)), Counts())
+        """The `requests`, `transfers` and `bytes_read` that `stream(keys)` would make. No I/O.
+
+        For bitshuffle-LZ4 they are an estimate.
+        """
+        selections = map(self._select, keys)
+        if is_decoded_whole(self._layout):
+            return Router(self._source, self._warn).plan(selections)
+        return counts_of(self._source.windows(selections))
 
     def stream(self, keys: Iterable[Any]) -> Iterator[Array]:
         """Yield `self[key]` for each key, reading ahead while the caller works."""
         self._fetcher.check_open()
-        windows = self._windows(keys)
-        reading: deque[tuple[deque[tuple[Slab, Array]], list[Future[None]]]] = deque()
-        upcoming: Window | None = None
-        held = 0
-        try:
-            while True:
-                # One window is handed out while the next is read.
-                while len(reading) < 2 and (upcoming := upcoming or next(windows, None)):
-                    if reading and held + upcoming.nbytes > self._room:
-                        break
-                    reading.append(self._start(upcoming))
-                    held += upcoming.nbytes
-                    upcoming = None
-                if not reading:
-                    return
-                self._fetcher.check_open()
-                arrays, futures = reading[0]
-                finish(futures)
-                futures.clear()
-                held -= arrays[0][0].nbytes
-                if len(arrays) == 1:
-                    reading.popleft()
-                if arrays[0][0].keys == 1:
-                    # No name here may keep it, once the caller has let it go.
-                    yield arrays.popleft()[1]
-                else:
-                    yield from Slab.results(*arrays.popleft())
-        finally:
-            for _, futures in reading:
-                for future in futures:
-                    future.cancel()
+        selections = map(self._select, keys)
+        if self._layout.filters:
+            yield from recent.stream(self._layout, self._device, selections, self._read)
+        else:
+            yield from self._read(selections)
 
-    def _start(self, window: Window) -> tuple[deque[tuple[Slab, Array]], list[Future[None]]]:
-        arrays, futures = window.start(self._fetcher)
-        return deque(zip(window.slabs, arrays, strict=True)), futures
-
-    def _windows(self, keys: Iterable[Any]) -> Iterator[Window]:
-        layout, limits = self._layout, self._fetcher.limits
-        largest = self._room // 2
-        target = min(_FIRST_WINDOW, largest)
-        # Joined slabs are of one size, so that each can reuse the memory of an earlier one.
-        joined = min(_FIRST_WINDOW, self._room // 32)
-        enough = self._fetcher.engine.costs.size_for(_OVERHEAD)
-        slabs: list[Slab] = []
-        before: list[Slab] = []
-        nbytes = boxes = 0
-        for slab in slabs_of(layout, map(self._select, keys), limits, joined):
-            full = nbytes + slab.nbytes > target or boxes > _MOST_BOXES or len(slabs) == _MOST_KEYS
-            if slabs and full:
-                window = Window(layout, slabs, [*before, slab], limits)
-                yield window
-                # A larger window pays while transfers are small or chunks are read only in part.
-                counts = window.counts
-                if counts.bytes_read < enough * counts.transfers or layout.filters:
-                    target = min(target * _GROWTH, largest)
-                slabs, before, nbytes, boxes = [], slabs[-1:], 0, 0
-            slabs.append(slab)
-            nbytes += slab.nbytes
-            boxes += slab.box_count
-        if slabs:
-            yield Window(layout, slabs, before, limits)
+    def _read(self, selections: Iterable[Selection]) -> Generator[Array, None, None]:
+        if is_decoded_whole(self._layout):
+            return Router(self._source, self._warn).stream(selections)
+        return self._source.stream(selections)
 
     def _select(self, key: Any) -> Selection:
         selection = select(key, self.shape)

@@ -1,14 +1,16 @@
 """The `gdsbatch` command. Heavy imports wait until a subcommand runs."""
 
 import json
+import time
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import click
 
 from gdsbatch import console
-from gdsbatch.errors import InputError
+from gdsbatch.errors import InputError, StorageError
 from gdsbatch.sizes import format_size, parse_size
 from gdsbatch.version import __version__
 
@@ -18,7 +20,7 @@ _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON 
 @click.group(context_settings=console.HELP)
 @click.version_option(__version__)
 def command() -> None:
-    """Check and measure the path between storage and the GPU."""
+    """Check and measure the path between storage and the GPU, and look after the cache."""
 
 
 @command.command()
@@ -92,6 +94,46 @@ def bench(
             )
     if picture:
         bench.plot(measurements, title, picture)
+
+
+@command.command()
+@click.option("--clear", is_flag=True, help="Remove all of it. Running jobs go on without it.")
+@_as_json
+def cache(clear: bool, as_json: bool) -> None:
+    """Show or clear the decoded copies of compressed data.
+
+    GDSBATCH_CACHE_DIR says where they are kept, and GDSBATCH_CACHE_SIZE how much (0 for none).
+    """
+    from gdsbatch.cache import disk_folder, disk_limit, memory_limit
+    from gdsbatch.cache.store import entries
+
+    limits = {"limit": disk_limit(), "memory_limit": memory_limit()}
+    if clear:
+        for entry in entries():
+            entry.remove()
+        if entries():
+            raise StorageError(f"cannot remove {entries()[0].path}")
+    listed: list[dict[str, Any]] = [
+        {
+            "source": entry.record().get("source", "unknown"),
+            "bytes": entry.size(),
+            "last_used": time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used())),
+        }
+        for entry in reversed(entries())
+        if entry.size()
+    ]
+    held = sum(each["bytes"] for each in listed)
+    if as_json:
+        print(
+            json.dumps({"folder": str(disk_folder()), "bytes": held, **limits, "entries": listed})
+        )
+        return
+    disk, memory = map(format_size, limits.values())
+    print(
+        f"{disk_folder()}: {format_size(held)} of at most {disk}; {memory} in each process's memory"
+    )
+    for each in listed:
+        print(f"{format_size(each['bytes']):>10}  {each['last_used']}  {each['source']}")
 
 
 def main() -> None:

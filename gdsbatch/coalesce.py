@@ -25,6 +25,9 @@ class CostModel:
         """The bytes that cost as much as a request. A smaller gap is read rather than skipped."""
         return int(self.seconds_per_request * self.bytes_per_second)
 
+    def seconds_for(self, size: int) -> float:
+        return self.seconds_per_request + size / self.bytes_per_second
+
     def size_for(self, overhead: float) -> int:
         """The transfer size at which the request costs this fraction of what its bytes do."""
         return round_up(int(self.gap / overhead))
@@ -148,7 +151,7 @@ def coalesce(requests: Requests, limits: Limits, spare: Requests | None = None) 
     # With the skipped gaps closed up, a batch is a stretch of at most `staging` bytes.
     closed = np.cumsum(skipped * begins_run)
     packed_low = low - closed
-    part_edges = _fill_batches(packed_low, high - closed, limits.staging)
+    part_edges = fill_batches(packed_low, high - closed, limits.staging)
     base = np.repeat(packed_low[part_edges[:-1]], np.diff(part_edges))
     parts = Parts(owner[order], skip[order], size, start - closed - base)
 
@@ -170,7 +173,8 @@ def coalesce(requests: Requests, limits: Limits, spare: Requests | None = None) 
     return Plan(transfers, parts, np.searchsorted(first, part_edges), part_edges)
 
 
-def _fill_batches(low: np.ndarray, high: np.ndarray, staging: int) -> np.ndarray:
+def fill_batches(low: np.ndarray, high: np.ndarray, staging: int) -> np.ndarray:
+    """The edges of groups of rising ranges, each of which spans at most `staging`."""
     edges = [0]
     while edges[-1] < len(low):
         edges.append(int(high.searchsorted(low[edges[-1]] + staging, side="right")))

@@ -1,19 +1,21 @@
 """Carrying out plans: each batch is read into a staging buffer and handed on, in its own thread."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 from gdsbatch.coalesce import Limits, Parts, Plan
+from gdsbatch.counts import Counts, Tally
 from gdsbatch.device import Device
-from gdsbatch.display import html_table
 from gdsbatch.engines import choose_engine
 from gdsbatch.engines.base import Buffer
 from gdsbatch.errors import InputError
 from gdsbatch.layouts.base import File
-from gdsbatch.queue import Client, Transfer
-from gdsbatch.sizes import BLOCK, MIB, format_size, round_down, round_up
+from gdsbatch.pace import measured_pace
+from gdsbatch.queue import Client, Flow, Transfer
+from gdsbatch.sizes import BLOCK, MIB, round_down, round_up
 from gdsbatch.staging import Staging
 
 _STAGING_SHARE = 16
@@ -27,87 +29,119 @@ _OVERHEAD = 0.015
 Deliver = Callable[[Buffer, Parts], None]
 
 
-@dataclass(frozen=True)
-class Counts:
-    """Contiguous ranges asked for, reads issued, and bytes read from storage with their padding."""
-
-    requests: int = 0
-    transfers: int = 0
-    bytes_read: int = 0
-
-    def __add__(self, other: "Counts") -> "Counts":
-        return Counts(
-            self.requests + other.requests,
-            self.transfers + other.transfers,
-            self.bytes_read + other.bytes_read,
-        )
-
-    def _repr_html_(self) -> str:
-        rows = [
-            ("requests", f"{self.requests:,}"),
-            ("transfers", f"{self.transfers:,}"),
-            ("bytes read", format_size(self.bytes_read)),
-            ("mean transfer", format_size(self.bytes_read / max(self.transfers, 1))),
-        ]
-        return html_table("Reads", rows)
-
-
-def staging_for(limit: int, whole: int = 0) -> tuple[int, int]:
+def staging_for(limit: int, whole: int = 0, few: int = _FEW_BUFFERS) -> tuple[int, int]:
     """The size and number of staging buffers under a memory limit; `whole` bytes must fit one."""
     total = min(limit // _STAGING_SHARE, _MOST_STAGING)
-    size = min(round_down(total // _FEW_BUFFERS), _LARGEST_BUFFER)
+    size = min(round_down(total // few), _LARGEST_BUFFER)
     size = max(size, _SMALLEST_BUFFER, round_up(whole) + BLOCK)
     return size, max(total // size, 1)
 
 
+class _Batch(NamedTuple):
+    future: Future[None]
+    plan: Plan
+    number: int
+    deliver: Deliver
+
+
 class Fetcher:
     def __init__(
-        self, files: Sequence[File], device: Device, engine: str, size: int, count: int
+        self,
+        files: Sequence[File],
+        device: Device,
+        engine: str,
+        size: int,
+        count: int,
+        tally: Tally | None = None,
     ) -> None:
-        self.device = device
-        self.stats = Counts()
+        self.device, self.tally = device, tally or Tally()
         self._paths = [file.path for file in files]
         self._client = Client(
             choose_engine(engine, device, self._paths[0]),
             write=False,
             inodes={file.path: file.inode for file in files},
         )
-        self._client.check(self._paths[0])
         self.engine = self._client.engine
-        transfer = min(self.engine.costs.size_for(_OVERHEAD), self.engine.largest)
-        self.limits = Limits(self.engine.costs.gap, transfer, size)
         self._staging = Staging(self.engine, device, size, count)
         self._threads = ThreadPoolExecutor(count, "gdsbatch-read", device.start_thread)
+        self._waiting: dict[Flow, deque[_Batch]] = {}
         self._lock = threading.Lock()
         self._closed = False
+        try:
+            self._client.check(self._paths[0])
+            self._client.pace = measured_pace(self._client, self._staging, files)
+        except BaseException:
+            self.close()
+            raise
+        self.costs = self._client.pace.costs
+        transfer = max(costs.size_for(_OVERHEAD) for costs in (self.costs, self.engine.costs))
+        self.limits = Limits(self.costs.gap, min(transfer, self.engine.largest), size)
 
-    def start(self, plan: Plan, deliver: Deliver) -> list[Future[None]]:
+    def start(self, plan: Plan, deliver: Deliver, flow: Flow) -> list[Future[None]]:
         """Queue a plan's batches. `deliver` must be done with the buffer when it returns."""
-        self.check_open()
-        return [self._threads.submit(self._fetch, plan, n, deliver) for n in range(plan.batches)]
+        batches = [_Batch(Future(), plan, number, deliver) for number in range(plan.batches)]
+        with self._lock:
+            self.check_open()
+            if flow.has_ended:
+                raise CancelledError
+            for batch in batches:
+                self._waiting.setdefault(flow, deque()).append(batch)
+                self._threads.submit(self._fetch_next)
+        return [batch.future for batch in batches]
+
+    def end(self, flow: Flow) -> None:
+        """Drop a flow's batches that have not begun, and take no more."""
+        with self._lock:
+            flow.has_ended = True
+            dropped = self._waiting.pop(flow, ())
+        for batch in dropped:
+            batch.future.cancel()
+            batch.future.set_running_or_notify_cancel()
 
     def check_open(self) -> None:
         if self._closed:
             raise InputError(f"{self._paths[0]} has been closed")
 
-    def count(self, counts: Counts) -> None:
-        with self._lock:
-            self.stats += counts
+    def rest(self) -> None:
+        """Give back the staging memory that is idle, until it is next needed."""
+        self._staging.close()
 
     def close(self) -> None:
-        self._closed = True
+        with self._lock:
+            self._closed = True
+            flows = list(self._waiting)
+        for flow in flows:
+            self.end(flow)
         self._threads.shutdown(cancel_futures=True)
         self._staging.close()
         self._client.close()
 
-    def _fetch(self, plan: Plan, batch: int, deliver: Deliver) -> None:
-        transfers, parts = plan.batch(batch)
+    def _fetch_next(self) -> None:
+        """The flow that has had least goes first, so that a small read passes a long stream."""
+        with self._lock:
+            if not self._waiting:
+                return
+            flow = min(self._waiting, key=lambda each: each.served)
+            batch = self._waiting[flow].popleft()
+            if not self._waiting[flow]:
+                del self._waiting[flow]
+        if batch.future.set_running_or_notify_cancel():
+            try:
+                self._fetch(batch, flow)
+            except BaseException as error:
+                batch.future.set_exception(error)
+            else:
+                batch.future.set_result(None)
+
+    def _fetch(self, batch: _Batch, flow: Flow) -> None:
+        transfers, parts = batch.plan.batch(batch.number)
         rows = zip(*(column.tolist() for column in transfers), strict=True)
+        reads = [Transfer(self._paths[file], *rest) for file, *rest in rows]
         buffer = self._staging.acquire()
         try:
-            self._client.run(buffer, [Transfer(self._paths[file], *rest) for file, *rest in rows])
-            self.count(Counts(0, len(transfers.size), int(transfers.size.sum())))
-            deliver(buffer, parts)
+            self._client.run(buffer, reads, flow)
+            self.tally.add(Counts(0, len(transfers.size), int(transfers.size.sum())))
+            batch.deliver(buffer, parts)
         finally:
             self._staging.release(buffer)
 

@@ -5,12 +5,14 @@ import fcntl
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from gdsbatch.errors import StorageError
+
+_PATIENCE = 60.0
 
 
 def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
@@ -45,6 +47,21 @@ class Lock:
             else:
                 os.close(descriptor)
         return True
+
+    @contextmanager
+    def waited_for(self, progress: Callable[[], object] = bool) -> Iterator[None]:
+        """Hold it, unless its holder lets a minute pass with no change in `progress`."""
+        seen, since = None, time.monotonic()
+        while not self.take():
+            if seen != (seen := progress()):
+                since = time.monotonic()
+            elif time.monotonic() - since > _PATIENCE:
+                raise StorageError(f"another process holds {self.path}, and seems to be stuck")
+            time.sleep(0.02)
+        try:
+            yield
+        finally:
+            self.release()
 
     def release(self) -> None:
         if self._descriptor is not None:

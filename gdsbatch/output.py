@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gdsbatch.cache.store import give_way, held_beside
 from gdsbatch.durable import TEMPORARY, sync
 from gdsbatch.errors import InputError, StorageError, reported_as
 from gdsbatch.journal import Journal
@@ -83,7 +84,7 @@ class Output:
         if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
             raise InputError(f"cannot write {self.path}: no permission to create files in {folder}")
         held = (file.stat().st_blocks * 512 for file in _with_contents(self.partial))
-        if needed > (free := free_space(folder) + sum(held)):
+        if needed > (free := free_space(folder) + sum(held) + held_beside(self.partial)):
             raise InputError(
                 f"{self.path} needs {format_size(needed)}, but its disk has only "
                 f"{format_size(free)} free"
@@ -115,6 +116,7 @@ class Output:
         self.check_space(volume)
         with reported_as(InputError, f"write {self.path}"):
             self._remove_partial()
+            give_way(self.partial, self.space(volume))
             self._format.lay_out(self.partial, volume)
             sync(self.partial)
             return self._format.places(self.partial, volume)

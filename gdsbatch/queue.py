@@ -2,9 +2,11 @@
 
 It has a lane for each engine in use. A lane's thread alone submits and polls, so the limit on
 entries in flight holds across every reader and writer in the process. The next entry always comes
-from the client with the fewest in flight.
+from the flow that has had the least of the storage's time.
 """
 
+import errno
+import math
 import os
 import threading
 import time
@@ -13,14 +15,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gdsbatch.coalesce import CostModel
 from gdsbatch.engines import ENGINES
 from gdsbatch.engines.base import Buffer, Engine, Entry
-from gdsbatch.errors import Error, InputError, StorageError, cause, reported_as
+from gdsbatch.errors import InputError, StorageError, cause, reported_as
 
 _OPEN_FILES = 32
 _DEFAULT_TIMEOUT = 120.0
 # While entries are in flight, new work waits at most this long to be noticed.
 _POLL_SECONDS = 1e-3
+# A new or rested flow may have this long ahead of the others: enough for a small read.
+_HEAD_START = 0.05
 
 
 class Transfer(NamedTuple):
@@ -34,22 +39,43 @@ class Transfer(NamedTuple):
 
 
 @dataclass(eq=False)
+class Flow:
+    """One stream of transfers. Flows get equal shares of the storage's time."""
+
+    # The lane's clock at the end of its last transfer, in the seconds of the cost model.
+    served: float = -math.inf
+    has_ended: bool = False
+
+
+@dataclass(eq=False)
+class Pace:
+    """What transfers cost on some storage, and how many it is given at once."""
+
+    costs: CostModel
+    depth: int
+    in_flight: int = 0
+
+
+@dataclass(eq=False)
 class _Ticket:
     """One caller's transfers, all on one buffer."""
 
     client: "Client"
+    pace: Pace
+    flow: Flow
     buffer: Buffer
     waiting: deque[Transfer]
     flying: dict[Entry, tuple[Transfer, float]] = field(default_factory=dict)
-    error: Error | None = None
+    error: StorageError | None = None
     ended: threading.Event = field(default_factory=threading.Event)
 
-    def fail(self, transfer: Transfer, reason: str) -> None:
-        verb = "write" if self.client.write else "read"
-        self.error = self.error or StorageError(
-            f"cannot {verb} {transfer.size} bytes at offset {transfer.offset} "
-            f"of {transfer.path}: {reason}"
-        )
+    def fail(self, transfer: Transfer, reason: str, number: int | None = None) -> None:
+        if not self.error:
+            self.error = StorageError(
+                f"cannot {'write' if self.client.write else 'read'} {transfer.size} bytes at "
+                f"offset {transfer.offset} of {transfer.path}: {reason}"
+            )
+            self.error.errno = number
         self.waiting.clear()
 
     def settle(self) -> None:
@@ -60,6 +86,10 @@ class _Ticket:
 class Lane:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.usual = Pace(engine.costs, engine.depth)
+        # By device number, with the time at which each was measured.
+        self.measured: dict[int, tuple[Pace, float]] = {}
+        self._clock = 0.0
         self._changed = threading.Condition()
         self._tickets: list[_Ticket] = []
         self._flying: dict[Entry, _Ticket] = {}
@@ -70,9 +100,14 @@ class Lane:
         self._retired: list[Buffer] = []
         threading.Thread(target=self._pump, name=f"gdsbatch-{engine.name}", daemon=True).start()
 
-    def run(self, client: "Client", buffer: Buffer, transfers: list[Transfer]) -> None:
-        ticket, timeout = _Ticket(client, buffer, deque(transfers)), _timeout()
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._flying)
+
+    def run(self, ticket: _Ticket) -> None:
+        timeout = _timeout()
         with self._changed:
+            ticket.flow.served = max(ticket.flow.served, self._clock - _HEAD_START)
             if not self._flying:
                 self._last_progress = time.monotonic()
             self._tickets.append(ticket)
@@ -128,10 +163,10 @@ class Lane:
         entries: list[Entry] = []
         for _ in range(self.engine.room(len(self._flying))):
             with self._changed:
-                ready = [ticket for ticket in self._tickets if ticket.waiting]
+                ready = [t for t in self._tickets if t.waiting and t.pace.in_flight < t.pace.depth]
                 if not ready:
                     break
-                ticket = min(ready, key=lambda each: each.client.in_flight)
+                ticket = min(ready, key=lambda each: each.flow.served)
                 transfer, client = ticket.waiting.popleft(), ticket.client
                 entry = Entry(
                     None,
@@ -143,7 +178,9 @@ class Lane:
                 )
                 ticket.flying[entry] = transfer, time.monotonic()
                 self._flying[entry] = ticket
-                client.in_flight += 1
+                ticket.pace.in_flight += 1
+                self._clock = max(self._clock, ticket.flow.served)
+                ticket.flow.served += ticket.pace.costs.seconds_for(transfer.size)
             # Opening can stall like any I/O, so it happens outside the lock, on the clock.
             try:
                 entry.handle = client.acquire(transfer.path)
@@ -156,15 +193,16 @@ class Lane:
     def _complete(self, entry: Entry, outcome: int | Exception) -> None:
         ticket = self._flying.pop(entry)
         transfer, _ = ticket.flying.pop(entry)
-        ticket.client.in_flight -= 1
+        ticket.pace.in_flight -= 1
         self._last_progress = time.monotonic()
         if entry.handle is not None:
             ticket.client.release(transfer.path)
         if isinstance(outcome, Exception):
-            ticket.fail(transfer, cause(outcome))
+            ticket.fail(transfer, cause(outcome), getattr(outcome, "errno", None))
         elif outcome < transfer.needed:
             hint = "the disk may be full" if entry.write else "the file may have been cut short"
-            ticket.fail(transfer, f"only {outcome} bytes got through; {hint}")
+            number = errno.ENOSPC if entry.write else None
+            ticket.fail(transfer, f"only {outcome} bytes got through; {hint}", number)
         ticket.settle()
 
 
@@ -188,18 +226,18 @@ class Client:
         aligned: bool = True,
         inodes: dict[Path, int] | None = None,
     ) -> None:
-        self._lane = lane(engine)
-        self.engine = self._lane.engine
+        self.lane = lane(engine)
+        self.engine, self.pace = self.lane.engine, self.lane.usual
         self.write = write
-        self.in_flight = 0
+        self._flow = Flow()
         self._aligned = aligned
         self._inodes = inodes or {}
         self._open: OrderedDict[Path, _Open] = OrderedDict()
         self._lock = threading.Lock()
 
-    def run(self, buffer: Buffer, transfers: list[Transfer]) -> None:
+    def run(self, buffer: Buffer, transfers: list[Transfer], flow: Flow | None = None) -> None:
         """Carry out transfers and wait for them. Afterwards the buffer is free, or `retired`."""
-        self._lane.run(self, buffer, transfers)
+        self.lane.run(_Ticket(self, self.pace, flow or self._flow, buffer, deque(transfers)))
 
     def check(self, path: Path) -> None:
         """Fail now, before any work, if the engine cannot use this file."""

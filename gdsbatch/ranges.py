@@ -14,6 +14,7 @@ from gdsbatch.engines.base import Buffer
 from gdsbatch.errors import InputError
 from gdsbatch.fetcher import Fetcher, finish, staging_for
 from gdsbatch.layouts.base import File
+from gdsbatch.queue import Flow
 from gdsbatch.sizes import format_size, limit_too_small
 
 _BYTE_STRIDES = np.array([[0, 0, 1, 0, 0, 1]])
@@ -63,7 +64,7 @@ def fetch_ranges(fetcher: Fetcher, requests: Requests, out: Array) -> None:
         ready()
         scatter.scatter(fetcher.device, table, _BYTE_STRIDES, out.dtype)
 
-    futures = fetcher.start(coalesce(requests, fetcher.limits), deliver)
+    futures = fetcher.start(coalesce(requests, fetcher.limits), deliver, Flow())
     try:
         finish(futures)
     finally:

@@ -9,11 +9,14 @@ from gdsbatch.coalesce import Limits
 from gdsbatch.device import Array
 from gdsbatch.layouts.base import Layout
 from gdsbatch.layouts.boxes import Boxes, count_ranges, cut_into_boxes
+from gdsbatch.layouts.framing import framing_of
 from gdsbatch.layouts.selection import Axis, Selection
 
 # Planning a box takes about as long as copying this many bytes, which joining keys costs.
 _THIN = 1 << 14
 _MANY_BOXES = 64
+# Where a chunk's blocks are read apart, a box is what must be read again if a guess falls short.
+_BLOCKS_IN_A_BOX = 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Slab:
     keys: int = 1
     axis: int = -1
 
+    def shares_a_chunk(self, other: "Slab") -> bool:
+        if not self.boxes or not other.boxes:
+            return False
+        return bool(np.isin(self.boxes.extent, other.boxes.extent).any())
+
     @property
     def box_count(self) -> int:
         return len(self.boxes.place) if self.boxes else 0
@@ -39,6 +47,12 @@ class Slab:
         for start in range(0, self.keys * length, length):
             part = array[(*[slice(None)] * self.axis, slice(start, start + length))]
             yield part.copy().reshape(self.shape)
+
+
+def column_of(slabs: Iterable[Slab], name: str) -> np.ndarray:
+    """One column of all their boxes."""
+    columns = [getattr(slab.boxes, name) for slab in slabs if slab.boxes]
+    return np.concatenate(columns) if columns else np.zeros(0, np.int64)
 
 
 def slabs_of(
@@ -66,7 +80,10 @@ def _alone(layout: Layout, selection: Selection, limits: Limits) -> Slab:
     item = layout.stored.itemsize
     if not selection.size or layout.fallback:
         return Slab(selection, selection.size * item, None, 0, selection.shape)
-    boxes = cut_into_boxes(layout, selection, limits.request)
+    largest = limits.request
+    if framing := framing_of(layout):
+        largest = max(_BLOCKS_IN_A_BOX * framing.block, _THIN)
+    boxes = cut_into_boxes(layout, selection, largest)
     requests = len(np.unique(boxes.extent)) if layout.filters else count_ranges(boxes, item)
     return Slab(selection, selection.size * item, boxes, requests, selection.shape)
 
@@ -84,7 +101,7 @@ def _joined(layout: Layout, first: Slab, keys: int, axis: int, limits: Limits) -
 def _axis_moved(layout: Layout, first: Selection, other: Selection, places: int) -> int | None:
     """The axis along which `other` is `first` moved on by this many of its lengths, if any."""
     pairs = list(zip(first.axes, other.axes, strict=True))
-    moved = [number for number, pair in enumerate(pairs) if not _same(*pair)]
+    moved = [number for number, (a, b) in enumerate(pairs) if a.key != b.key]
     if len(moved) != 1 or other.shape != first.shape:
         return None
     ours, theirs = pairs[axis := moved[0]]
@@ -92,9 +109,4 @@ def _axis_moved(layout: Layout, first: Selection, other: Selection, places: int)
     is_whole = layout.chunks[axis] >= layout.shape[axis]
     is_run = len(ours.starts) == 1 and ours.step == 1 and not ours.reverse
     following = replace(ours, starts=ours.starts + places * ours.length)
-    return axis if is_whole and is_run and _same(following, theirs) else None
-
-
-def _same(a: Axis, b: Axis) -> bool:
-    ours, theirs = ((e.step, e.reverse, e.starts.tobytes(), e.counts.tobytes()) for e in (a, b))
-    return ours == theirs
+    return axis if is_whole and is_run and following.key == theirs.key else None

@@ -1,6 +1,7 @@
 """A client's staging: a few equal buffers, registered with its engine and made on demand."""
 
 import threading
+from contextlib import suppress
 
 from gdsbatch.device import Device
 from gdsbatch.engines.base import Buffer, Engine
@@ -41,6 +42,6 @@ class Staging:
         self._free.release()
 
     def close(self) -> None:
-        with self._device.current():
-            while self._idle:
+        with self._device.current(), suppress(IndexError):
+            while True:
                 self._engine.deregister(self._idle.pop())

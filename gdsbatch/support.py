@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gdsbatch.cache import cache_home
 from gdsbatch.device import Device
 from gdsbatch.mounts import is_in_memory, mount_of
 
@@ -72,8 +73,7 @@ def direct_engines(device: Device, path: Path) -> list[str] | None:
     settings = [item for item in settings if "LOG" not in item[0]]
     subject = repr((_CACHE_VERSION, boot, mount_of(path), device, sys.prefix, settings))
     name = hashlib.sha256((subject + _configuration()).encode(errors="replace")).hexdigest()[:24]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cached = home / "gdsbatch" / f"probe-{name}.json"
+    cached = cache_home() / f"probe-{name}.json"
     with suppress(OSError, ValueError):
         return json.loads(cached.read_bytes())
     engines = run_probe(path, str(device)).get("direct_engines")

@@ -1,5 +1,6 @@
 """Writing slices to their places in an output, through staging, in large aligned transfers."""
 
+import errno
 import math
 import threading
 from collections import deque
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gdsbatch.cache.store import give_way
 from gdsbatch.device import Array, Device, to_numpy
 from gdsbatch.durable import sync, write_back
 from gdsbatch.engines import choose_engine
@@ -248,7 +250,7 @@ class Writer:
             edges.remove(edge)
         for client, transfers in ((self._client, blocks), (self._exact, edges)):
             if transfers:
-                client.run(load.buffer, transfers)
+                _write_making_room(client, load.buffer, transfers)
         # cuFile's batches in compatibility mode ignore O_DIRECT. Left alone, their dirty pages
         # would pile up until the flush.
         for path, offset, size, *_ in load.transfers if self.engine.name != "posix" else ():
@@ -265,6 +267,21 @@ class Writer:
         self._pending = deque(each for each in self._pending if not each[1].done())
         if self._error:
             raise self._error
+
+
+def _write_making_room(client: Client, buffer: Buffer, transfers: list[Transfer]) -> None:
+    """Where space cannot be reserved, the cache may have taken it since the output was created."""
+    removals = give_way.removals
+    try:
+        client.run(buffer, transfers)
+    except StorageError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or buffer.retired:
+            raise
+        give_way(transfers[0].path)
+        # It may have been another thread that made the room.
+        if give_way.removals == removals:
+            raise
+        client.run(buffer, transfers)
 
 
 def _sync(path: Path) -> None:

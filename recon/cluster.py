@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from gdsbatch.counts import Counts
 from gdsbatch.device import choose_device, gpu_count
 from gdsbatch.durable import write_at
 from gdsbatch.errors import Error, InputError, StorageError, cause, reported_as
-from gdsbatch.fetcher import Counts
 from gdsbatch.journal import Journal
 from gdsbatch.locks import Permit
 from gdsbatch.outputs.base import SliceMap

@@ -275,12 +275,15 @@ class Job:
             "transfers": counts.transfers,
             "bytes_read": counts.bytes_read,
             "bytes_written": 0,
+            "decoded_on_host": counts.decoded_on_host,
+            "decoded_on_gpu": counts.decoded_on_gpu,
+            "bytes_cached": counts.bytes_cached,
             "reads_per_row": plan.reads_per_row if plan else 0.0,
             "slices_resumed": 0,
             "seconds": self.clock.total(),
             "time_spent": self.clock.spent,
             "warnings": self.messages.warnings,
-            "notes": self.messages.notes,
+            "notes": [*self.messages.notes, *self.reader.notes.values()],
             "dry_run": self.options.dry_run,
         }
         return Result(**facts | others)

@@ -74,6 +74,10 @@ class Result:
     transfers: int
     bytes_read: int
     bytes_written: int
+    # The bytes that decoding compressed input gave in each place, and those kept for later runs.
+    decoded_on_host: int
+    decoded_on_gpu: int
+    bytes_cached: int
     # How many times, on average, each needed row of the projections is read.
     reads_per_row: float
     slices_resumed: int
@@ -88,6 +92,14 @@ class Result:
     def as_json(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
 
+    def _decoding(self) -> str:
+        sizes = {
+            "decoded {} on the GPU": self.decoded_on_gpu,
+            "decoded {} on the host": self.decoded_on_host,
+            "kept {} in the cache (see `gdsbatch cache`)": self.bytes_cached,
+        }
+        return ", ".join(text.format(format_size(size)) for text, size in sizes.items() if size)
+
     def summary(self) -> str:
         spent, shape = self.time_spent, " x ".join(map(str, self.shape))
         read, wrote = ("would read", "would write") if self.dry_run else ("read", "wrote")
@@ -97,6 +109,8 @@ class Result:
             f"  {read} {format_size(self.bytes_read)} ({self.requests} requests in "
             f"{self.transfers} transfers), {wrote} {format_size(self.bytes_written)}",
         ]
+        if decoding := self._decoding():
+            lines.append(f"  {decoding}")
         if self.output_range:
             low, high = self.output_range
             clipped = "" if self.dry_run else f"; {self.clipped_fraction:.3%} clipped"
@@ -114,6 +128,8 @@ class Result:
     def _repr_html_(self) -> str:
         facts = {name: value for name, value in self.as_json().items() if value not in (None, [])}
         facts |= {name: format_size(facts[name]) for name in ("bytes_read", "bytes_written")}
+        for name in ("decoded_on_host", "decoded_on_gpu", "bytes_cached"):
+            facts |= {name: format_size(size)} if (size := facts.pop(name)) else {}
         facts["seconds"] = f"{self.seconds:.2f}"
         facts["time_spent"] = ", ".join(f"{k} {v:.2f} s" for k, v in self.time_spent.items())
         remarks = [*facts.pop("warnings", ()), *facts.pop("notes", ())]

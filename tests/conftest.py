@@ -4,12 +4,14 @@ GDSBATCH_REQUIRE_GPU and GDSBATCH_REQUIRE_DATA turn the matching skips into fail
 """
 
 import os
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from gdsbatch import queue
+from gdsbatch.cache.recent import Recent
 from gdsbatch.device import choose_device, gpu_count
 from gdsbatch.engines import ENGINES
 from gdsbatch.engines.cufile import CufileEngine
@@ -38,6 +40,17 @@ def pytest_runtest_setup(item):
             choose_device("cuda")
         except InputError as error:
             _lacking("GPU", str(error))
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test begins with an empty cache of its own, in this folder."""
+    folder = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
+    monkeypatch.setenv("GDSBATCH_CACHE_DIR", str(folder))
+    for name in ("GDSBATCH_CACHE_SIZE", "GDSBATCH_CACHE_MEMORY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("gdsbatch.array.recent", Recent())
+    return folder
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,21 +1,38 @@
 """The filters of HDF5, TIFF and Zarr, through the libraries that implement them."""
 
 import json
-import zlib
 from dataclasses import dataclass
 from importlib import import_module
 
 import numpy as np
 
 
-def inflate(data: np.ndarray, size: int) -> np.ndarray:
-    inflater = zlib.decompressobj()
-    # The bound stops a chunk that would inflate without end. It leaves room for the case where a
-    # second gzip filter lies beneath this one.
-    plain = inflater.decompress(data.data, 2 * size + 1024)
-    if not inflater.eof:
-        raise ValueError("its gzip stream does not end where it should")
-    return np.frombuffer(plain, np.uint8)
+@dataclass(frozen=True)
+class Decompress:
+    """The codec of this name in imagecodecs."""
+
+    name: str
+
+    def __call__(self, data: np.ndarray, size: int) -> np.ndarray:
+        # Blosc believes its header, and would read past the end of a chunk that is shorter.
+        if self.name == "blosc" and max(int.from_bytes(data[12:16].data, "little"), 16) > len(data):
+            raise ValueError("it is shorter than its Blosc header says")
+        # The bound stops a chunk that would grow without end, and leaves room for other filters.
+        room = 2 * size + 1024
+        # LZ4 tells a last block that is stored raw by the room that is left for it.
+        if self.name == "lz4h5":
+            room = min(int.from_bytes(data[:8].data), room)
+        decode = getattr(import_module("imagecodecs"), f"{self.name}_decode")
+        return decode(data, out=np.empty(room, np.uint8))
+
+
+@dataclass(frozen=True)
+class Fletcher32:
+    def __call__(self, data: np.ndarray, size: int) -> np.ndarray:
+        checksum = import_module("imagecodecs").h5checksum_fletcher32(data[:-4])
+        if checksum != int.from_bytes(data[-4:].data, "little"):
+            raise ValueError("its Fletcher-32 checksum does not match")
+        return data[:-4]
 
 
 @dataclass(frozen=True)

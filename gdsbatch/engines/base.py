@@ -1,6 +1,7 @@
 """The contract between the queue and the engines."""
 
 import errno
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,11 @@ class Buffer:
         self.size = size
         # Set when a transfer that never ended may still touch this memory.
         self.retired = False
+
+    @functools.cached_property
+    def spare(self) -> Array:
+        """As much memory again, to decode into."""
+        return self.device.aligned_bytes(self.size)
 
 
 @dataclass(slots=True, eq=False)
@@ -43,8 +49,9 @@ class Engine(Protocol):
 
     name: str
     costs: CostModel
-    # The most entries that may be in flight, and the largest that may be submitted.
+    # The entries in flight that suit fast storage, the most that may be, and the largest entry.
     depth: int
+    deepest: int
     largest: int
 
     def open(self, path: Path, write: bool, aligned: bool) -> Any:

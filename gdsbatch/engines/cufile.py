@@ -68,7 +68,7 @@ class CufileEngine:
     name = "cufile"
     costs = CostModel(seconds_per_request=20e-6, bytes_per_second=3e9)
     # Compatibility mode has 64 bounce buffers for the whole process, and hangs when it runs out.
-    depth = 64
+    depth = deepest = 64
     batch_size = 8
 
     def __init__(self, library: Any = None) -> None:
@@ -106,7 +106,7 @@ class CufileEngine:
 
     def room(self, in_flight: int) -> int:
         # Whole batches only: topping up entry by entry would shrink every batch to one.
-        return (self.depth - in_flight) // self.batch_size * self.batch_size
+        return (self.deepest - in_flight) // self.batch_size * self.batch_size
 
     def submit(self, entries: list[Entry]) -> None:
         for device in {entry.buffer.device for entry in entries}:

@@ -20,7 +20,7 @@ _POLL_INTERVAL = 100e-6
 class KvikioEngine:
     name = "kvikio"
     costs = CostModel(seconds_per_request=60e-6, bytes_per_second=3e9)
-    depth = 2 * _THREADS
+    depth = deepest = 2 * _THREADS
     largest = 32 * MIB
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class KvikioEngine:
             import_module("kvikio.buffer").memory_deregister(buffer.array)
 
     def room(self, in_flight: int) -> int:
-        return self.depth - in_flight
+        return self.deepest - in_flight
 
     def submit(self, entries: list[Entry]) -> None:
         for entry in entries:

@@ -27,7 +27,7 @@ _RWF_NOWAIT = 8
 class PosixEngine:
     name = "posix"
     costs = CostModel(seconds_per_request=20e-6, bytes_per_second=3e9)
-    depth = 24
+    depth, deepest = 24, 128
     largest = 32 * MIB
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class PosixEngine:
         """Nothing was registered."""
 
     def room(self, in_flight: int) -> int:
-        return self.depth - in_flight
+        return self.deepest - in_flight
 
     def submit(self, entries: list[Entry]) -> None:
         self._in_flight += len(entries)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -25,12 +25,20 @@ class File:
     inode: int
     size: int
     modified: int
+    # Unlike `modified`, this cannot be set back; but new permissions change it too.
+    changed: int = field(compare=False)
+    device: int = field(compare=False)
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "File":
         with reported_as(InputError, f"open {path}"):
             status = os.stat(path)
-        return cls(Path(path).resolve(), status.st_ino, status.st_size, status.st_mtime_ns)
+        return cls.of(Path(path).resolve(), status)
+
+    @classmethod
+    def of(cls, path: Path, status: os.stat_result) -> "File":
+        times = status.st_mtime_ns, status.st_ctime_ns
+        return cls(path, status.st_ino, status.st_size, *times, status.st_dev)
 
     def is_unchanged(self) -> bool:
         try:
@@ -91,6 +99,8 @@ class Layout:
     order: tuple[int, ...] = ()
     # What an absent chunk may be, besides lost: a gap between a mosaic's parts, or all `fill`.
     holes: Literal["lost", "gaps", "fill"] = "lost"
+    # What its readers have worked out, for those that follow.
+    memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_dtype(self.stored, self.name)
@@ -99,6 +109,15 @@ class Layout:
     @property
     def dtype(self) -> np.dtype:
         return self.stored.newbyteorder("=")
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.stored.itemsize
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The number of chunks along each axis."""
+        return tuple(-(-n // c) for n, c in zip(self.shape, self.chunks, strict=True))
 
     def find(self, chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each chunk's place in `extents`, and whether it is stored at all."""

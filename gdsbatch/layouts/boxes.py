@@ -43,7 +43,7 @@ def cut_into_boxes(layout: Layout, selection: Selection, largest: int) -> Boxes:
     """The boxes of a selection that is not empty, none spanning more than `largest` bytes."""
     item = layout.stored.itemsize
     target = _strides([axis.length for axis in selection.axes], item)
-    grid = _strides([-(-n // c) for n, c in zip(layout.shape, layout.chunks, strict=True)], 1)
+    grid = _strides(layout.grid, 1)
     # From here on, the axes are in the order in which they are stored.
     order = layout.order or range(len(grid))
     axes = [selection.axes[number] for number in order]

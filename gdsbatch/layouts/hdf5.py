@@ -14,7 +14,8 @@ import h5py
 import numpy as np
 
 from gdsbatch.codecs import Filter
-from gdsbatch.codecs.host import Unshuffle, inflate
+from gdsbatch.codecs.bitshuffle import HEADER, Bitshuffle
+from gdsbatch.codecs.host import Decompress, Fletcher32, Unshuffle
 from gdsbatch.errors import Error, InputError, StorageError
 from gdsbatch.layouts.base import (
     Extents,
@@ -28,7 +29,16 @@ from gdsbatch.layouts.base import (
 from gdsbatch.layouts.selection import Selection
 from gdsbatch.layouts.virtual import resolve
 
-_GZIP, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
+_SHUFFLE, _FLETCHER32, _BITSHUFFLE = 2, 3, 32008
+_COMPRESSORS = {
+    1: "deflate",
+    307: "bz2",
+    32000: "lzf",
+    32001: "blosc",
+    32004: "lz4h5",
+    32015: "zstd",
+}
+_INSIDE_BITSHUFFLE = {0: None, 2: "lz4", 3: "zstd"}
 # How deep groups, links and virtual datasets are followed, and how many objects are searched.
 MOST_DEPTH, MOST_NODES = 16, 1 << 16
 
@@ -131,12 +141,14 @@ def _own_layout(dataset: h5py.Dataset, label: str) -> Layout:
     home = File.at(dataset.file.filename)
     settings = dataset.id.get_create_plist()
     filters = [settings.get_filter(index) for index in range(settings.get_nfilters())]
-    reason = _why_not_direct(dataset, filters, label)
+    decoders = [_decoder(code, values, dataset.dtype) for code, _, values, _ in filters]
+    foreign = [each for each, known in zip(filters, decoders, strict=True) if not known]
+    reason = _why_not_direct(dataset, foreign, label)
     extents = _extents(dataset)
     if len(extents.chunk) and not reason and (extents.offset + extents.size).max() > home.size:
         raise InputError(f"{label} is cut short: its data run past the end of {home.path}")
     reader = functools.partial(_read_with_h5py, home.path, dataset.name)
-    decoders: dict[int, Filter] = {_GZIP: inflate, _SHUFFLE: Unshuffle(dataset.dtype.itemsize)}
+    known = () if reason else tuple(filter(None, decoders))
     return Layout(
         name=label,
         shape=dataset.shape,
@@ -144,15 +156,37 @@ def _own_layout(dataset: h5py.Dataset, label: str) -> Layout:
         chunks=chunks,
         files=(home,),
         extents=extents,
-        filters=() if reason else tuple(decoders[code] for code, *_ in filters),
+        filters=_with_stored_block_size(known, home, extents),
         fill=dataset.fillvalue,
         fallback=Fallback(reader, "h5py", reason) if reason else None,
     )
 
 
-def _why_not_direct(dataset: h5py.Dataset, filters: list[Any], label: str) -> str | None:
-    foreign = [(code, name) for code, _, _, name in filters if code not in (_GZIP, _SHUFFLE)]
-    for code, name in foreign:
+def _decoder(code: int, values: tuple[int, ...], dtype: np.dtype) -> Filter | None:
+    if code == _BITSHUFFLE:
+        item, elements, inside = (*values, 0, 0, 0, 0, 0)[2:5]
+        is_known = item and elements % 8 == 0 and inside in _INSIDE_BITSHUFFLE
+        return Bitshuffle.of(item, elements, _INSIDE_BITSHUFFLE[inside]) if is_known else None
+    if code in _COMPRESSORS:
+        return Decompress(_COMPRESSORS[code])
+    simple: dict[int, Filter] = {_SHUFFLE: Unshuffle(dtype.itemsize), _FLETCHER32: Fletcher32()}
+    return simple.get(code)
+
+
+def _with_stored_block_size(
+    filters: tuple[Filter, ...], file: File, extents: Extents
+) -> tuple[Filter, ...]:
+    """A detector that writes chunks directly need not use the block size that it declares."""
+    filtered = extents.offset[(extents.skipped == 0) & (extents.size >= HEADER.size)]
+    match filters:
+        case (Bitshuffle(inside="lz4") as only,) if len(filtered):
+            header = np.fromfile(file.path, np.uint8, HEADER.size, offset=filtered[0])
+            return (only.with_header(header),)
+    return filters
+
+
+def _why_not_direct(dataset: h5py.Dataset, foreign: list[Any], label: str) -> str | None:
+    for code, _, _, name in foreign:
         if not h5py.h5z.filter_avail(code):
             with suppress(ImportError):
                 import_module("hdf5plugin")

@@ -28,6 +28,11 @@ class Axis:
     step: int = 1
     reverse: bool = False
 
+    @property
+    def key(self) -> tuple[int, bool, bytes, bytes]:
+        """Equal for equal axes."""
+        return self.step, self.reverse, self.starts.tobytes(), self.counts.tobytes()
+
     def indices(self) -> np.ndarray:
         """The selected indices, in the result's order."""
         firsts = self.starts - (np.cumsum(self.counts) - self.counts) * self.step

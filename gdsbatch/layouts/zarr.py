@@ -65,7 +65,7 @@ def zarr_layout(path: Path, name: str | None) -> Layout:
         except NotImplementedError as error:
             read = functools.partial(_read_with_zarr, folder)
             return replace(layout, fallback=Fallback(read, "zarr", f"the codec {error}"))
-    whole = math.prod(direct.chunks) * direct.stored.itemsize
+    whole = direct.chunk_bytes
     if len(wrong := np.flatnonzero(direct.extents.size != whole)) and not direct.filters:
         file = direct.files[direct.extents.file[wrong[0]]]
         raise InputError(f"{file.path} is cut short or damaged: a chunk should have {whole} bytes")

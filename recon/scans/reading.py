@@ -1,5 +1,6 @@
 """Reading stacks of frames onto the device."""
 
+import functools
 from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import closing
 from typing import Any, TypeVar
@@ -7,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gdsbatch.array import DiskArray
+from gdsbatch.counts import Counts
 from gdsbatch.device import Array, Device
-from gdsbatch.fetcher import Counts
+from gdsbatch.layouts.base import Layout
 from recon.scans.stacks import Key, Stack
 
 _Result = TypeVar("_Result")
@@ -21,6 +23,8 @@ class Reader:
     def __init__(self, device: Device, engine: str, limit: int) -> None:
         self.device, self.engine, self.limit = device, engine, limit
         self.counts = Counts()
+        # Why the cache was not used, for each stack that needed it.
+        self.notes: dict[str, str] = {}
 
     def stream(self, stack: Stack, keys: Iterable[Key], limit: int) -> Generator[Array, None, None]:
         """Yield each key's frames as a float32 block that the caller may change."""
@@ -30,7 +34,7 @@ class Reader:
     def plan(self, stack: Stack, keys: Iterable[Key], limit: int) -> Counts:
         if not stack.layout:
             return Counts()
-        with DiskArray(stack.layout, self.device, self.engine, limit) as array:
+        with self._open(stack.layout, limit) as array:
             return array.plan(map(stack.index, keys))
 
     def remembered(self, key: Hashable, make: Callable[[], _Result]) -> _Result:
@@ -45,11 +49,15 @@ class Reader:
         if not stack.layout:
             yield from (stack.upright(stack.array[index]).copy() for index in indices)
             return
-        with DiskArray(stack.layout, self.device, self.engine, limit) as array:
+        with self._open(stack.layout, limit) as array:
             try:
                 yield from map(stack.upright, array.stream(indices))
             finally:
                 self.counts += array.stats
+
+    def _open(self, layout: Layout, limit: int) -> DiskArray:
+        note = functools.partial(self.notes.__setitem__, layout.name)
+        return DiskArray(layout, self.device, self.engine, limit, note)
 
     def _as_block(self, frames: Array) -> Array:
         with np.errstate(over="ignore"):

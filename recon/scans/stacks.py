@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gdsbatch.array import limit_to_read
 from gdsbatch.device import Array, Device, device_of
 from gdsbatch.errors import InputError
 from gdsbatch.layouts.base import Layout
+from gdsbatch.streamer import limit_to_read
 from recon.options import LARGEST_SIZE, MOST_VIEWS
 from recon.parsing import AXES
 
@@ -82,8 +82,8 @@ class Stack:
         """For each frame, the fraction of its chunks that are stored."""
         if not self.layout or not math.prod(self.stored_shape):
             return np.ones(len(self))
-        grid = [-(-n // c) for n, c in zip(self.stored_shape, self.layout.chunks, strict=True)]
-        layers, *across = self._sizes(tuple(grid))
+        grid = self.layout.grid
+        layers, *across = self._sizes(grid)
         inner = math.prod(grid[self.axes.index("views") + 1 :]) if "views" in self.axes else 1
         stored = np.bincount(self.layout.extents.chunk // inner % layers, minlength=layers)
         return stored[self.frames // self._sizes(self.layout.chunks)[0]] / math.prod(across)

@@ -12,34 +12,7 @@ from hypothesis import strategies as st
 import gdsbatch
 from gdsbatch import InputError, StorageError, to_numpy
 from gdsbatch.device import gpu_count
-
-TYPES = [
-    "u1",
-    "i1",
-    "<u2",
-    ">i2",
-    ">f2",
-    "<i4",
-    ">u4",
-    "<f4",
-    ">f4",
-    ">f8",
-    "<i8",
-    ">c8",
-    "<c16",
-    "?",
-]
-
-
-def noise(shape, dtype="u2"):
-    values = np.random.default_rng(0).integers(0, 60000, shape)
-    return (values % 2 if dtype == "?" else values).astype(dtype)
-
-
-def stored(path, values, file=None, **options):
-    with h5py.File(path, "w", **(file or {})) as hdf5:
-        hdf5.create_dataset("data", data=values, **options)
-    return path
+from tests.arrays import TYPES, keys, noise, orthogonally, stored
 
 
 @st.composite
@@ -62,22 +35,6 @@ def layouts(draw):
     )
     options = {"chunks": chunks, **filters} if chunks else {}
     return tuple(shape), draw(st.sampled_from(TYPES)), options, draw(st.sampled_from([0, 512]))
-
-
-@st.composite
-def keys(draw, shape):
-    items = [draw(st.integers(-n, n - 1) | st.slices(n) | st.just(slice(None))) for n in shape]
-    if draw(st.booleans()):
-        axis = draw(st.integers(0, len(shape) - 1))
-        items[axis] = draw(st.lists(st.integers(0, shape[axis] - 1), min_size=1, max_size=9))
-    return tuple(items)
-
-
-def orthogonally(values, key):
-    """Index as h5py does, where a list keeps its axis in place."""
-    for axis, item in reversed(list(enumerate(key))):
-        values = values[(slice(None),) * axis + (item,)]
-    return values
 
 
 @settings(max_examples=60 if gpu_count() else 200)
@@ -167,7 +124,7 @@ def test_any_run_of_neighbouring_keys_equals_numpy(tmp_path_factory, draws):
     with pytest.MonkeyPatch.context() as patch, gdsbatch.open(path, device="cpu") as array:
         # At this size, keys are then joined, and the joined slabs fill many windows.
         patch.setattr("gdsbatch.slab._MANY_BOXES", 1)
-        patch.setattr("gdsbatch.array._FIRST_WINDOW", 3 * values[keys[0]].nbytes)
+        patch.setattr("gdsbatch.window._FIRST_WINDOW", 3 * values[keys[0]].nbytes)
         for key, slab in zip(keys, array.stream(keys), strict=True):
             np.testing.assert_array_equal(slab, values[key], strict=True)
 
@@ -225,25 +182,6 @@ def test_gzip_goes_through_the_engine_and_honours_skipped_filters(tmp_path, cufi
     with gdsbatch.open(tmp_path / "a.h5", device="cpu", engine="cufile") as array:
         np.testing.assert_array_equal(array[...], values)
     assert cufile_double.moved["read"] > values.nbytes
-
-
-def test_a_damaged_chunk_names_its_place(tmp_path, device):
-    path = stored(tmp_path / "a.h5", noise((4, 900)), chunks=(1, 900), compression="gzip")
-    with h5py.File(path) as file:
-        offset = file["data"].id.get_chunk_info(2).byte_offset
-    with open(path, "r+b") as file:
-        os.pwrite(file.fileno(), b"damage", offset + 500)
-    with gdsbatch.open(path, device=device) as array:
-        with pytest.raises(StorageError, match=f"a.h5.*offset {offset} is damaged"):
-            array[...]
-        np.testing.assert_array_equal(to_numpy(array[3]), noise((4, 900))[3])
-
-
-def test_a_real_bitshuffle_frame_is_read_by_the_library_and_says_so(data):
-    with gdsbatch.open(
-        data / "detector-frame/bitshuffle.h5", "/entry/data/data", device="cpu"
-    ) as array:
-        assert (array[0, 1372, 613], array.engine) == (922, "h5py")
 
 
 def test_links_are_followed_and_missing_sources_named(tmp_path, data):

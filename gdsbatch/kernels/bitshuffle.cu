@@ -1,0 +1,122 @@
+// Finds and decodes the blocks of bitshuffle-LZ4 chunks in a staging buffer. The stored bytes may
+// be anything: every length is checked before it is used, and every loop uses up input.
+
+typedef unsigned char byte;
+typedef unsigned long long word;
+
+__device__ word big_endian(const byte* from, int size) {
+    word value = 0;
+    for (int b = 0; b < size; ++b) value = value << 8 | from[b];
+    return value;
+}
+
+// A row of `pieces` is a stretch of one chunk: the place in `staged` of its first block's length,
+// where it ends, the most blocks to pass, its first entry in `places`, and whether the chunk's
+// header comes just before it. Entry n gets the place of block n once the n before it are whole.
+// One thread follows one piece.
+extern "C" __global__ void walk(
+    const byte* staged, const long long* pieces, long long count, long long* places,
+    long long size, long long block, long long longest) {
+    const long long number = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+    if (number >= count) return;
+    const long long* piece = pieces + 5 * number;
+    long long at = piece[0];
+    const long long end = piece[1], most = piece[2];
+    if (at > end) return;
+    if (piece[4] && (big_endian(staged + at - 12, 8) != (word)size ||
+                     big_endian(staged + at - 4, 4) != (word)block)) return;
+    places += piece[3];
+    places[0] = at;
+    for (long long n = 1; n <= most && at + 4 <= end; ++n) {
+        const long long length = big_endian(staged + at, 4);
+        at += 4 + length;
+        if (length > longest || at > end) return;
+        places[n] = at;
+    }
+}
+
+// An LZ4 count of 15 goes on in the following bytes, for as long as they are 255.
+__device__ bool extend(const byte* in, int length, int& at, int& count) {
+    for (int more = count == 15 ? 255 : 0; more == 255; count += more) {
+        if (at >= length) return false;
+        more = in[at++];
+    }
+    return true;
+}
+
+// Every lane reads the same tokens, so the warp stays together, and shares out the copying.
+__device__ bool expand(const byte* in, int length, byte* out, int size) {
+    const int lane = threadIdx.x;
+    for (int at = 0, done = 0; at < length;) {
+        const int token = in[at++];
+        int literals = token >> 4, match = token & 15;
+        if (!extend(in, length, at, literals)) return false;
+        if (literals > length - at || literals > size - done) return false;
+        for (int k = lane; k < literals; k += 32) out[done + k] = in[at + k];
+        at += literals;
+        done += literals;
+        if (length - at < 2) return at == length && done == size;
+        const int back = in[at] | in[at + 1] << 8;
+        at += 2;
+        if (!extend(in, length, at, match)) return false;
+        match += 4;
+        if (back == 0 || back > done || match > size - done) return false;
+        __syncwarp();
+        // A match that overlaps itself repeats its first `back` bytes, which are already there.
+        const byte* from = out + done - back;
+        for (int k = lane; k < match; k += 32) out[done + k] = from[k < back ? k : k % back];
+        done += match;
+    }
+    return false;
+}
+
+// Swaps bit i of byte j with bit j of byte i.
+__device__ word transposed(word x) {
+    word t = (x ^ x >> 7) & 0x00AA00AA00AA00AAULL;
+    x ^= t ^ t << 7;
+    t = (x ^ x >> 14) & 0x0000CCCC0000CCCCULL;
+    x ^= t ^ t << 14;
+    t = (x ^ x >> 28) & 0x00000000F0F0F0F0ULL;
+    return x ^ t ^ t << 28;
+}
+
+// A row of `blocks` is the place in `staged` of a block's LZ4 bytes, their length, a place in
+// `decoded` that is a multiple of 8, and the decoded size. Elements beyond a multiple of 8 follow
+// the LZ4 bytes as they are. A block is 8 * item planes: plane 8 b + k has bit k of byte b of every
+// element, lowest bit first.
+// A block of one warp takes one row. Shared memory has `block` bytes for the planes, and then room
+// for the longest stored block, which later holds the elements.
+extern "C" __global__ void decode(
+    const byte* staged, const long long* blocks, byte* decoded, int* failed,
+    long long item_size, long long block) {
+    extern __shared__ word shared[];
+    const long long* row = blocks + 4LL * blockIdx.x;
+    const int lane = threadIdx.x, item = item_size, length = row[1];
+    const int leftover = (int)row[3] % (8 * item), size = row[3] - leftover;
+    const byte* source = staged + row[0];
+    byte* target = decoded + row[2];
+    byte* planes = (byte*)shared;
+    byte* other = planes + block;
+
+    for (int k = lane; k < length; k += 32) other[k] = source[k];
+    __syncwarp();
+    if (!expand(other, length, planes, size)) {
+        if (lane == 0) atomicExch(failed, 1);
+        return;
+    }
+    __syncwarp();
+    // A lane makes byte b of 8 neighbouring elements.
+    const int plane = size / (8 * item);
+    for (int n = lane; n < size / 8; n += 32) {
+        const int group = n / item, b = n - group * item;
+        word bits = 0;
+#pragma unroll
+        for (int k = 0; k < 8; ++k) bits |= (word)planes[(8 * b + k) * plane + group] << 8 * k;
+        bits = transposed(bits);
+#pragma unroll
+        for (int k = 0; k < 8; ++k) other[(8 * group + k) * item + b] = bits >> 8 * k;
+    }
+    __syncwarp();
+    for (int n = lane; n < size / 8; n += 32) ((word*)target)[n] = ((const word*)other)[n];
+    for (int k = lane; k < leftover; k += 32) target[size + k] = source[length + k];
+}

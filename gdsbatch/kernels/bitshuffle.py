@@ -1,0 +1,34 @@
+"""The CPU twin of `walk` in bitshuffle.cu. On the CPU, imagecodecs decodes the blocks."""
+
+import numba
+import numpy as np
+
+
+@numba.njit(nogil=True, cache=True)
+def _big_endian(staged: np.ndarray, at: int, size: int) -> int:
+    value = 0
+    for byte in staged[at : at + size]:
+        value = value << 8 | byte
+    return value
+
+
+@numba.njit(nogil=True, cache=True)
+def walk(
+    staged: np.ndarray, pieces: np.ndarray, places: np.ndarray, size: int, block: int, longest: int
+) -> None:
+    for at, end, count, head, has_header in pieces:
+        if at > end:
+            continue
+        if has_header and (
+            _big_endian(staged, at - 12, 8) != size or _big_endian(staged, at - 4, 4) != block
+        ):
+            continue
+        places[head] = at
+        for number in range(1, count + 1):
+            if at + 4 > end:
+                break
+            length = _big_endian(staged, at, 4)
+            at += 4 + length
+            if length > longest or at > end:
+                break
+            places[head + number] = at
