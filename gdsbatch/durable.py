@@ -3,13 +3,22 @@
 import ctypes
 import errno
 import os
+import re
+import uuid
 from pathlib import Path
 
 from gdsbatch.mounts import is_in_memory
 
 TEMPORARY = ".tmp"
+# What `draft_of` adds to a name.
+DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp$")
 
 libc = ctypes.CDLL(None, use_errno=True)
+
+
+def draft_of(path: Path) -> Path:
+    """A name to write a file under until it is whole, which no other process will choose."""
+    return path.with_name(f"{path.name}.{uuid.uuid4().hex}{TEMPORARY}")
 
 
 def reserve(path: Path, size: int) -> None:

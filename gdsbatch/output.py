@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gdsbatch.cache.store import give_way, held_beside
-from gdsbatch.durable import TEMPORARY, sync
+from gdsbatch.durable import DRAFT, TEMPORARY, sync
 from gdsbatch.errors import InputError, StorageError, reported_as
 from gdsbatch.journal import Journal
 from gdsbatch.locks import Lock, Permit, revoke
@@ -25,9 +25,14 @@ class Output:
     """Making one checks the path, and changes nothing. `inputs` are files that must survive."""
 
     def __init__(
-        self, path: str | os.PathLike[str], *, overwrite: bool, inputs: Iterable[Path] = ()
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overwrite: bool,
+        compress: bool = False,
+        inputs: Iterable[Path] = (),
     ) -> None:
-        self._format = format_for(path)
+        self._format = format_for(path, compress)
         self.path = Path(path).resolve()
         if os.path.ismount(self.path) or Path.cwd().is_relative_to(self.path):
             raise InputError(
@@ -130,7 +135,8 @@ class Output:
         self.check_space(volume)
         with suppress(OSError, LookupError):
             places = self._format.places(self.partial, volume)
-            if all(_reach(level, journal) for level in places.levels()):
+            done = [index for span in journal.done for index in span]
+            if all(self._format.holds(level, done) for level in places.levels()):
                 return places
         return None
 
@@ -148,6 +154,10 @@ class Output:
                 except InputError as error:
                     raise StorageError(f"{error}. The new volume is in {self.partial}") from error
                 self._shut_out_workers()
+                # What a killed writer of compressed slices had begun.
+                for path in self.partial.glob(f"*/*{TEMPORARY}"):
+                    if DRAFT.search(path.name):
+                        path.unlink(missing_ok=True)
                 if amended:
                     self._format.amend(self.partial, amended)
                 sync(self.partial)
@@ -181,7 +191,7 @@ class Output:
         """All that a folder holds, which must be this program's."""
         ours, contents = self._format.own_names(self._format.read_record(folder)), []
         for path in folder.rglob("*"):
-            if str(path.relative_to(folder)) not in ours:
+            if DRAFT.sub("", str(path.relative_to(folder))) not in ours:
                 raise InputError(
                     f"{folder} holds files that this program did not write, such as "
                     f"{path.relative_to(folder)}, so it will not be cleared; choose another -o"
@@ -224,14 +234,3 @@ class Output:
 
 def _with_contents(path: Path) -> list[Path]:
     return [path, *path.rglob("*")] if path.exists() else []
-
-
-def _reach(places: SliceMap, journal: Journal) -> bool:
-    """Whether every file is there, and long enough for its finished slices."""
-    sizes = [path.stat().st_size for path in places.paths]
-    for index in (index for span in journal.done for index in span):
-        slot, place = divmod(index, places.slices_per_slot)
-        end = places.offsets[slot] + len(places.header) + (place + 1) * places.slice_bytes
-        if end > sizes[places.files[slot]]:
-            return False
-    return True

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from gdsbatch.counts import Counts, Tally
 from gdsbatch.device import Array, Device
@@ -63,7 +64,14 @@ class Streamer:
         self.fetcher.close()
 
     def windows(self, selections: Iterable[Selection], room: int = 0) -> Iterator[Window]:
-        return windows_of(self.layout, selections, self.fetcher, room or self.room)
+        fetcher = self.fetcher
+        return windows_of(self.layout, selections, fetcher.limits, fetcher.costs, room or self.room)
+
+    def windows_as_if(self, layout: Layout, selections: Iterable[Selection]) -> Iterator[Window]:
+        """Those that it would make for another layout on the same storage."""
+        limits = replace(self.fetcher.limits, staging=_staging(layout, self.limit)[0])
+        room = self.limit - reading_overhead(layout, self.device, self.limit)
+        return windows_of(layout, selections, limits, self.fetcher.costs, room)
 
     def stream(
         self, selections: Iterable[Selection], room: int = 0

@@ -16,7 +16,8 @@ from gdsbatch.layouts.selection import IndexingError, select
 from gdsbatch.output import Output
 from gdsbatch.outputs.base import Description
 from gdsbatch.sizes import MIB, limit_too_small
-from gdsbatch.writer import LEAST_STAGING, Writer
+from gdsbatch.writers import attach
+from gdsbatch.writers.base import Writer, least_staging
 
 # A source that needs converting is converted this much at a time.
 _CONVERTED = 16 * MIB
@@ -42,7 +43,7 @@ class Volume:
             raise
         try:
             places = output.create(volume)
-            self._writer = Writer(places, device, engine, staging)
+            self._writer = attach(places, device, engine, staging)
         except BaseException:
             output.discard()
             raise
@@ -164,11 +165,15 @@ def create(
     *,
     dataset: str = "/exchange/data",
     overwrite: bool = False,
+    compress: bool = False,
     device: str = "auto",
     engine: str = "auto",
     memory_limit: int | str | None = None,
 ) -> Volume:
-    """Create a volume to write slices to: `.h5`, `.tif`, `.zarr`, `.npy`, or a folder of TIFFs."""
+    """Create a volume to write slices to: `.h5`, `.tif`, `.zarr`, `.npy`, or a folder of TIFFs.
+
+    Only `.zarr` takes `compress`.
+    """
     try:
         extents = tuple(operator.index(n) for n in np.atleast_1d(shape))
         stored = np.dtype(dtype).newbyteorder("=")
@@ -177,10 +182,11 @@ def create(
     if not extents or min(extents) < 1:
         raise InputError(f"cannot create {path}: every axis of {extents} must be at least 1")
     check_dtype(stored, str(path))
-    output = Output(path, overwrite=overwrite)
+    output = Output(path, overwrite=overwrite, compress=compress)
     chosen = choose_device(device)
     limit = chosen.memory_limit(memory_limit)
+    volume = Description(extents, stored, dataset)
     # Half is staging, and half is left for converting sources.
-    if limit < 2 * LEAST_STAGING:
-        raise limit_too_small(limit, 2 * LEAST_STAGING, f"writing {path}")
-    return Volume(output, Description(extents, stored, dataset), chosen, engine, limit // 2)
+    if limit < (least := 2 * least_staging(volume.slice_bytes if compress else 0)):
+        raise limit_too_small(limit, least, f"writing {path}")
+    return Volume(output, volume, chosen, engine, limit // 2)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future
 
 from gdsbatch.blocks import deliver_blocks, likely_requests
-from gdsbatch.coalesce import Limits, Requests, coalesce
+from gdsbatch.coalesce import CostModel, Limits, Requests, coalesce
 from gdsbatch.counts import Counts
 from gdsbatch.delivery import Delivery, whole_chunks
 from gdsbatch.device import Array, Device
@@ -92,11 +92,11 @@ class Window:
 
 
 def windows_of(
-    layout: Layout, selections: Iterable[Selection], fetcher: Fetcher, room: int
+    layout: Layout, selections: Iterable[Selection], limits: Limits, costs: CostModel, room: int
 ) -> Iterator[Window]:
-    """Two of them fit `room`, unless one key alone is larger. `fetcher` gives only its costs."""
-    limits, largest = fetcher.limits, room // 2
-    target, enough = min(_FIRST_WINDOW, largest), fetcher.costs.size_for(_OVERHEAD)
+    """Two of them fit `room`, unless one key alone is larger."""
+    largest = room // 2
+    target, enough = min(_FIRST_WINDOW, largest), costs.size_for(_OVERHEAD)
     # Joined slabs are of one size, so that each can reuse the memory of an earlier one.
     joined = min(_FIRST_WINDOW, room // 32)
     slabs: list[Slab] = []

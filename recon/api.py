@@ -88,6 +88,8 @@ def reconstruct(
         return store(scan, output, parsed, Messages(), steps, client)
     if client or parsed.keys() & {"workers", "scheduler"}:
         raise InputError("workers write their own slices, so they need an output path")
+    if parsed.get("compress"):
+        raise InputError("--compress needs an output named .zarr")
     return Job.open(scan, parsed, Messages(), steps).to_numpy()
 
 

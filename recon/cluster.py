@@ -22,7 +22,8 @@ from gdsbatch.journal import Journal
 from gdsbatch.locks import Permit
 from gdsbatch.outputs.base import SliceMap
 from gdsbatch.sizes import GIB, round_up
-from gdsbatch.writer import Edge, Share, Writer
+from gdsbatch.writers import attach
+from gdsbatch.writers.base import Edge, Share
 from recon.algorithms.cone import TILE_DEPTH
 from recon.calibration import Usable
 from recon.findings import Tallies
@@ -107,7 +108,7 @@ def _reconstruct(order: _Order, slices: range) -> _Outcome:
         plan = job.plan([slices], True, bool(order.places.coarser))
         share = Share(range(slices.start - first, slices.stop - first), order.permit)
         with closing(
-            Writer(order.places, device, options.engine, plan.write_staging, share)
+            attach(order.places, device, options.engine, plan.write_staging, share)
         ) as out:
             job.run(plan, lambda start, values: out.write(start - first, values), lambda _: None)
             out.flush()

@@ -243,6 +243,8 @@ class Job:
     def check_gds(self, output: Path | None) -> None:
         if not self.options.require_gds:
             return
+        if self.options.compress:
+            raise InputError("--require-gds: --compress writes from host memory; leave one out")
         inputs = [file.path for file in self.selection.projections.files[:1]]
         for path in filter(None, [*inputs, output]):
             engine, mode = self._route_to(path)

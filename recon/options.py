@@ -218,6 +218,7 @@ class Options:
     output_range: tuple[float, float] | None = _option(
         OUTPUT, parsing.interval, "MIN:MAX", "What the integers span (default: from sample slices)."
     )
+    compress: bool = _switch(OUTPUT, "Compress a .zarr output, without loss.")
 
     device: str = _option(RESOURCES, str, "auto|cpu|cuda[:N]", "Where to compute.", "auto")
     engine: str = _choice(

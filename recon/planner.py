@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gdsbatch.sizes import MIB, limit_too_small, round_down, round_up
-from gdsbatch.writer import LEAST_STAGING, MOST_STAGING
+from gdsbatch.writers.base import MOST_STAGING, least_staging
 from recon.algorithms.base import Algorithm, Sizes
 from recon.algorithms.cone import TILE_DEPTH
 from recon.calibration import PLANES_KEPT, PLANES_TO_BUILD
@@ -74,6 +74,8 @@ class Planner:
         self._longest = max(map(len, slices))
         self._views = len(self._geometry.angles)
         self._slice_bytes = 4 * math.prod(self._geometry.slice_shape)
+        compress = preparation.selection.options.compress
+        self._least_staging = least_staging(self._slice_bytes * compress)
         self._rows = self._geometry.rows_for(range(slices[0].start, slices[-1].stop))
         self._band = functools.cache(self._widest_band)
 
@@ -188,7 +190,7 @@ class Planner:
         return stack.limit_to_read(self._algorithm.device, 2 * nbytes)
 
     def _least_limit(self, choice: _Choice) -> int:
-        staging = max(LEAST_STAGING, min(self._slice_bytes, 4 * MIB)) * self._buffered
+        staging = max(self._least_staging, min(self._slice_bytes, 4 * MIB)) * self._buffered
         running = self._computing(choice) + self._least_reading(choice) + staging
         # Flats are averaged before anything else is allocated, with a quarter left for reading.
         return math.ceil(max(running / _USABLE, PLANES_TO_BUILD * self._plane() / 0.75))
@@ -209,7 +211,7 @@ class Planner:
             read += (views.stop - views.start) * len(rows_read(sweep.rows))
         free = int(_USABLE * limit) - self._computing(choice)
         spare = free - self._least_reading(choice)
-        staging = min(max(spare // 3, LEAST_STAGING), MOST_STAGING) * self._buffered
+        staging = max(min(spare // 3, MOST_STAGING), self._least_staging) * self._buffered
         return Plan(
             sweeps=sweeps,
             sizes=self._sizes(choice),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from gdsbatch.device import Array
 from gdsbatch.journal import Journal
-from gdsbatch.writer import Writer
+from gdsbatch.writers.base import Writer
 from recon.findings import Findings
 
 # With the time that a flush takes, this is the most finished work that a kill can lose.

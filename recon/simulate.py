@@ -13,7 +13,7 @@ from gdsbatch.kernels import blocks_for, in_threads, launch
 from gdsbatch.output import Output
 from gdsbatch.outputs.base import Description
 from gdsbatch.volume import Volume
-from gdsbatch.writer import MOST_STAGING
+from gdsbatch.writers.base import MOST_STAGING
 from recon.scans.data_exchange import ANGLES, DARKS, FLATS, LENGTHS
 from recon.stages import cut
 

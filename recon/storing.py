@@ -9,7 +9,7 @@ from gdsbatch.errors import Error, InputError, StorageError, reported_as
 from gdsbatch.journal import Journal
 from gdsbatch.output import Output
 from gdsbatch.outputs.base import Description, SliceMap
-from gdsbatch.writer import Writer
+from gdsbatch.writers import attach
 from recon.identity import differences, identity
 from recon.job import InputChangedError, Job
 from recon.planner import Plan
@@ -27,7 +27,9 @@ class Storing:
     def __init__(self, job: Job, path: str | os.PathLike[str], workers: Any = None) -> None:
         self.job, self._workers = job, workers
         inputs = [file.path for file in job.selection.files]
-        self.output = Output(path, overwrite=job.options.overwrite, inputs=inputs)
+        self.output = Output(
+            path, overwrite=job.options.overwrite, compress=job.options.compress, inputs=inputs
+        )
         self.plan: Plan | None = None
         self._identity = identity(job)
         self._journal = Journal(self.output.journal_path, {"job": self._identity})
@@ -124,7 +126,7 @@ class Storing:
                 self._facts |= self._workers.run(job, missing, places, permit, journal, advance)
             else:
                 assert self.plan
-                writer = Writer(places, job.device, job.reader.engine, self.plan.write_staging)
+                writer = attach(places, job.device, job.reader.engine, self.plan.write_staging)
                 self._recorder = Recorder(writer, self._journal, job.findings, job.slices.start)
                 job.run(self.plan, self._recorder.write, advance)
 

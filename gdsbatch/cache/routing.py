@@ -17,7 +17,7 @@ from gdsbatch.layouts.selection import Selection
 from gdsbatch.sizes import MIB
 from gdsbatch.slab import column_of
 from gdsbatch.streamer import Streamer, counts_of
-from gdsbatch.window import Window, windows_of
+from gdsbatch.window import Window
 
 # Smaller files are soon decoded again, so they are cached only for a stream that would do so.
 _WORTH_KEEPING = 16 * MIB
@@ -52,7 +52,7 @@ class Router:
         yield from tiles.windows_to_fill(tiles.under(first) - self._ready)
         self._ready |= tiles.under(first)
         tiled = tiles.layout(dict.fromkeys(self._ready, source.layout.files[0]))
-        yield from windows_of(tiled, _selections([first], windows), source.fetcher, source.room)
+        yield from source.windows_as_if(tiled, _selections([first], windows))
 
     def _run_of(self, window: Window) -> int:
         """0 for a window to read from the source. Others begin a run if they need more tiles."""

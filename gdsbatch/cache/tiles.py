@@ -8,7 +8,6 @@ its name only once it is durable, and that name says how to read it.
 import dataclasses
 import hashlib
 import json
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -19,7 +18,7 @@ import numpy as np
 from gdsbatch.cache import disk_limit
 from gdsbatch.cache.store import RECORD, Entry
 from gdsbatch.counts import Counts
-from gdsbatch.durable import TEMPORARY, reserve, write_whole
+from gdsbatch.durable import TEMPORARY, draft_of, reserve, write_whole
 from gdsbatch.errors import StorageError
 from gdsbatch.layouts.base import Extents, File, Layout
 from gdsbatch.layouts.selection import Selection, select
@@ -28,7 +27,8 @@ from gdsbatch.sizes import MIB, format_size, round_up
 from gdsbatch.slab import column_of
 from gdsbatch.streamer import Streamer
 from gdsbatch.window import Window
-from gdsbatch.writer import LEAST_STAGING, Writer
+from gdsbatch.writers import attach
+from gdsbatch.writers.base import LEAST_STAGING
 
 _LARGEST_TILE = 64 * MIB
 # Filling holds a tile as read and as reordered, one in the writer, and three being read ahead.
@@ -135,8 +135,7 @@ class Tiles:
         self.check_can_fill(len(wanted))
         self._remove_unfinished()
         # If the entry is removed and begun again, two processes must not share a file.
-        token, layout = uuid.uuid4().hex, self._source.layout
-        paths = [self.entry.path / f"{number}-{token}{TEMPORARY}" for number in missing]
+        paths, layout = [draft_of(self._path(number)) for number in missing], self._source.layout
         source = "::".join([str(layout.files[0].path), *layout.name.split("::")[1:]])
         record = {"source": source, "tile": self._tiled.chunks, "outermost": self._outermost}
         try:
@@ -169,7 +168,7 @@ class Tiles:
 
         with (
             closing(
-                Writer(places, source.device, source.engine, source.room // _TILES_HELD)
+                attach(places, source.device, source.engine, source.room // _TILES_HELD)
             ) as writer,
             closing(source.read(self.windows_to_fill(numbers), source.room // 2)) as decoded,
         ):

@@ -6,6 +6,8 @@ from importlib import import_module
 
 import numpy as np
 
+from gdsbatch.codecs import blosc
+
 
 @dataclass(frozen=True)
 class Decompress:
@@ -14,11 +16,10 @@ class Decompress:
     name: str
 
     def __call__(self, data: np.ndarray, size: int) -> np.ndarray:
-        # Blosc believes its header, and would read past the end of a chunk that is shorter.
-        if self.name == "blosc" and max(int.from_bytes(data[12:16].data, "little"), 16) > len(data):
-            raise ValueError("it is shorter than its Blosc header says")
+        if self.name == "blosc":
+            blosc.check_length(data)
         # The bound stops a chunk that would grow without end, and leaves room for other filters.
-        room = 2 * size + 1024
+        room = size + size // 8 + 1024
         # LZ4 tells a last block that is stored raw by the room that is left for it.
         if self.name == "lz4h5":
             room = min(int.from_bytes(data[:8].data), room)
@@ -78,5 +79,8 @@ class Numcodec:
     settings: str
 
     def __call__(self, data: np.ndarray, size: int) -> np.ndarray:
-        plain = import_module("numcodecs").get_codec(json.loads(self.settings)).decode(data)
+        settings = json.loads(self.settings)
+        if settings["id"] == "blosc":
+            blosc.check_length(data)
+        plain = import_module("numcodecs").get_codec(settings).decode(data)
         return np.frombuffer(plain, np.uint8)

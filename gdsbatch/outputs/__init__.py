@@ -17,7 +17,7 @@ _FORMATS = {
 }
 
 
-def format_for(path: str | os.PathLike[str]) -> Format:
+def format_for(path: str | os.PathLike[str], compress: bool = False) -> Format:
     suffix = Path(path).suffix.lower()
     # A shell completes an existing Zarr's name with a slash.
     if os.fspath(path).endswith("/") and suffix != ".zarr":
@@ -27,5 +27,7 @@ def format_for(path: str | os.PathLike[str]) -> Format:
             f"cannot write {path}: {suffix} is not an output format. Use .h5, .tif, .zarr or .npy, "
             "or no suffix or a trailing / for a folder of TIFFs"
         )
-    module, name = _FORMATS[suffix].split(".")
+    if compress and suffix != ".zarr":
+        raise InputError(f"--compress needs an output named .zarr, not {path}")
+    module, name = ("ome_zarr.BloscZarrFormat" if compress else _FORMATS[suffix]).split(".")
     return getattr(import_module(f"{__name__}.{module}"), name)()

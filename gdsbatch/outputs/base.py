@@ -64,6 +64,8 @@ class SliceMap:
     header: bytes = b""
     # The next level of a pyramid, whose slices are half as high and wide.
     coarser: "SliceMap | None" = None
+    # Compresses a slice into some bytes, and gives its length. Each slice's file is then made anew.
+    encode: Callable[[np.ndarray, np.ndarray], int] | None = None
 
     @property
     def slice_bytes(self) -> int:
@@ -89,6 +91,16 @@ class Format:
     def places(self, path: Path, volume: Description) -> SliceMap:
         """The map of an output that has been laid out."""
         raise NotImplementedError
+
+    def holds(self, places: SliceMap, indices: Iterable[int]) -> bool:
+        """Whether a level's files are there, and long enough for these slices."""
+        sizes = [path.stat().st_size for path in places.paths]
+        for index in indices:
+            slot, place = divmod(index, places.slices_per_slot)
+            end = places.offsets[slot] + len(places.header) + (place + 1) * places.slice_bytes
+            if end > sizes[places.files[slot]]:
+                return False
+        return True
 
     def read_record(self, path: Path) -> dict[str, Any] | None:
         """The record of an existing output, or None if this program did not write it."""

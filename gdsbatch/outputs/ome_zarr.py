@@ -5,10 +5,15 @@ No level mixes slices, so that a slice can be written, or written again, on its 
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from gdsbatch.codecs import blosc
 from gdsbatch.durable import TEMPORARY, reserve, sync, write_whole
+from gdsbatch.errors import InputError
 from gdsbatch.outputs.base import (
     Description,
     Format,
@@ -17,7 +22,7 @@ from gdsbatch.outputs.base import (
     file_per_slice,
     own_record,
 )
-from gdsbatch.sizes import MIB, round_up
+from gdsbatch.sizes import BLOCK, MIB, format_size, round_up
 
 _METADATA = "zarr.json"
 # Levels are added until a slice is no wider than this.
@@ -70,16 +75,19 @@ class OmeZarrFormat(Format):
                 shape=level.shape,
                 chunks=(1, *level.shape[1:]),
                 dtype=level.dtype,
-                compressors=None,
+                compressors=self._compressors(level.dtype),
                 chunk_key_encoding={"name": "default", "separator": "."},
                 dimension_names=tuple("zyx"),
             )
             folder = path / str(number)
             folder.mkdir()
             write_whole(folder / _METADATA, json.dumps(array.metadata.to_dict()).encode())
-            for each in level.paths:
+            for each in () if level.encode else level.paths:
                 reserve(each, level.slice_bytes)
             sync(folder)
+
+    def _compressors(self, dtype: np.dtype) -> list[Any]:
+        return []
 
     def places(self, path: Path, volume: Description) -> SliceMap:
         places = None
@@ -105,3 +113,36 @@ class OmeZarrFormat(Format):
             names |= {_METADATA, str(level), *_chunk_names(level, shape[0])}
             names |= {f"{level}/{_METADATA}", f"{level}/{_METADATA}{TEMPORARY}"}
         return names
+
+
+class BloscZarrFormat(OmeZarrFormat):
+    """A chunk's file exists only once it is whole."""
+
+    def space(self, volume: Description) -> int:
+        """What it takes at worst, when nothing in it compresses."""
+        plain = super().space(volume)
+        if volume.slice_bytes > blosc.LARGEST:
+            raise InputError(
+                f"--compress takes slices of up to {format_size(blosc.LARGEST)}, and these have "
+                f"{format_size(volume.slice_bytes)}"
+            )
+        return plain + BLOCK * volume.shape[0] * len(_level_shapes(volume.shape))
+
+    def _compressors(self, dtype: np.dtype) -> list[Any]:
+        return [{"name": "blosc", "configuration": blosc.settings(dtype)}]
+
+    def places(self, path: Path, volume: Description) -> SliceMap:
+        places = None
+        for level in reversed(super().places(path, volume).levels()):
+            places = dataclasses.replace(level, coarser=places, encode=blosc.encode)
+        assert places
+        return places
+
+    def holds(self, places: SliceMap, indices: Iterable[int]) -> bool:
+        folder = places.paths[0].parent
+        return (folder / _METADATA).exists() and all(_is_whole(places.paths[n]) for n in indices)
+
+
+def _is_whole(chunk: Path) -> bool:
+    with chunk.open("rb") as file:
+        return blosc.stated_length(file.read(blosc.HEADER)) == chunk.stat().st_size

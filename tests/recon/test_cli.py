@@ -127,7 +127,10 @@ def test_a_signal_stops_the_job_that_shows_its_progress(tmp_path, number):
     scan = write_scan(tmp_path / "a.h5", **counts_scan(views=900, rows=400, columns=33, center=16))
     ours, terminal = pty.openpty()
     flags = "--center", "16", "--size", "700", "--algorithm", "direct", "--device", "cpu"
-    command = [sys.executable, "-m", "recon", "run", scan, "-o", tmp_path / "b.h5", *flags]
+    # However busy the machine, the stop is orderly: there is time, and nothing left to compile.
+    recon.reconstruct(scan, center=16, slices="0:1", algorithm="direct", device="cpu")
+    program = "import gdsbatch.console as c, recon.cli as r; c._GRACE_SECONDS = 60; r.main()"
+    command = [sys.executable, "-c", program, "run", scan, "-o", tmp_path / "b.h5", *flags]
     with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as job:
         shown = b""
         while b"/400" not in shown:

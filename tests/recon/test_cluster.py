@@ -18,7 +18,8 @@ import recon
 from gdsbatch import InputError, StorageError, output
 from gdsbatch.device import CPU
 from gdsbatch.outputs.base import Description
-from gdsbatch.writer import Share, Writer
+from gdsbatch.writers import attach
+from gdsbatch.writers.base import Share
 from recon import Step
 from recon.cluster import connected
 from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, run, write_scan
@@ -59,6 +60,11 @@ def test_the_result_equals_one_processs(scan, client, tmp_path, name, options):
     for key in ("center", "output_range", "clipped_fraction", "warnings", "device", "algorithm"):
         assert getattr(shared, key) == getattr(alone, key)
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_workers_compress_their_own_slices(scan, expected, client, tmp_path):
+    recon.reconstruct(scan, tmp_path / "a.zarr", client=client, compress=True, **OPTIONS)
+    assert relative_error(read_volume(tmp_path / "a.zarr"), expected) < 1e-5
 
 
 def test_a_worker_is_killed_and_another_joins(scan, expected, client, tmp_path):
@@ -151,7 +157,7 @@ def test_a_late_worker_cannot_change_the_published_volume(
     out = output.Output(tmp_path / name, overwrite=False)
     out.take()
     places, permit = out.create(Description(values.shape, values.dtype)), out.permit()
-    punctual, late = (Writer(places, CPU, "posix", 1 << 20, Share(range(4), permit)) for _ in "ab")
+    punctual, late = (attach(places, CPU, "posix", 1 << 20, Share(range(4), permit)) for _ in "ab")
     punctual.write(0, values)
     punctual.flush()
     punctual.close()

@@ -10,6 +10,7 @@ import zarr
 from ome_zarr_models.v05 import Image
 
 import recon
+from gdsbatch import InputError
 from gdsbatch.output import Output
 from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, write_scan
 
@@ -97,3 +98,20 @@ def test_ome_zarr_is_valid_and_its_pyramid_is_the_volumes_means(scan, tmp_path, 
         assert list(dataset.coordinateTransformations[0].scale) == [0.002, 0.002 * n, 0.002 * n]
         means = group["0"][...].reshape(3, 1100 // n, n, -1, n).mean(axis=(2, 4))
         assert relative_error(group[dataset.path][...], means) < 1e-5
+
+
+def test_compress_gives_the_same_volume_in_less_space(scan, tmp_path, device):
+    options = OPTIONS | {"dtype": "uint8", "size": 301, "device": device}
+    plain = recon.reconstruct(scan, tmp_path / "a.zarr", **options)
+    packed = recon.reconstruct(scan, tmp_path / "b.zarr", compress=True, **options)
+    np.testing.assert_array_equal(*(read_volume(tmp_path / name) for name in ("a.zarr", "b.zarr")))
+    assert packed.bytes_written < 0.7 * plain.bytes_written
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.h5", {}), (None, {}), ("a.zarr", {"require_gds": True})]
+)
+def test_compress_is_refused_where_it_cannot_apply(scan, tmp_path, name, options):
+    with pytest.raises(InputError, match="--compress"):
+        recon.reconstruct(scan, name and tmp_path / name, compress=True, **options)
+    assert not list(tmp_path.iterdir())

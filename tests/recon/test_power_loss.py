@@ -59,13 +59,14 @@ def restore(tree, folder):
         )
 
 
-@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.parametrize("name", [*OUTPUTS, "compressed.zarr"])
 def test_any_power_cut_leaves_a_whole_volume_or_a_job_that_resumes(tmp_path, monkeypatch, name):
     scan = write_scan(tmp_path / "scan.h5", **counts_scan(400, 6, 33, 16.25))
     pause = [0.04]
     step = Step(lambda block, rows: time.sleep(pause[0]) or block)
     options = {"center": 16.25, "device": "cpu", "memory_limit": "1.6MiB", "steps": [step]}
     expected = recon.reconstruct(scan, **options).volume
+    options["compress"] = name == "compressed.zarr"
     (root := tmp_path / "disk").mkdir()
     disk = Disk(root)
     monkeypatch.setattr(recording, "INTERVAL", 0.005)

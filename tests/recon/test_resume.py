@@ -19,6 +19,7 @@ import pytest
 
 import recon
 from gdsbatch import InputError, StorageError
+from gdsbatch.durable import draft_of
 from recon import Step, recording
 from tests.doubles import FAILED
 from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, run, write_scan
@@ -170,6 +171,22 @@ def test_failed_writes_lose_only_their_own_slices(
     assert done == sorted(done)
     assert attempt(scan, output, memory_limit=None).slices_resumed == done[-1] > 0
     assert relative_error(read_volume(output), expected) < 1e-5
+
+
+@pytest.mark.parametrize("fate", ["kept", "deleted", "cut"])
+def test_a_compressed_job_resumes_if_its_chunks_are_whole(scan, expected, tmp_path, fate):
+    output, chunk = tmp_path / "out.zarr", tmp_path / "out.zarr.partial/1/c.7.0.0"
+    interrupt(scan, output, compress=True)
+    with pytest.raises(InputError, match="--compress was True"):
+        attempt(scan, output)
+    draft_of(chunk).write_bytes(b"what a killed writer leaves")
+    if fate == "deleted":
+        chunk.unlink()
+    elif fate == "cut":
+        os.truncate(chunk, chunk.stat().st_size - 1)
+    assert bool(attempt(scan, output, compress=True).slices_resumed) == (fate == "kept")
+    assert relative_error(read_volume(output), expected) < 1e-5
+    assert not list(output.rglob("*.tmp"))
 
 
 def test_slices_whose_flush_failed_are_never_recorded(scan, expected, tmp_path, monkeypatch):

@@ -1,36 +1,34 @@
 """Writing slices to their places in an output, through staging, in large aligned transfers."""
 
-import errno
+import functools
 import math
-import threading
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from gdsbatch.cache.store import give_way
 from gdsbatch.device import Array, Device, to_numpy
-from gdsbatch.durable import sync, write_back
+from gdsbatch.durable import write_back
 from gdsbatch.engines import choose_engine
 from gdsbatch.engines.base import Buffer
 from gdsbatch.errors import StorageError, reported_as
-from gdsbatch.locks import Permit
 from gdsbatch.outputs.base import SliceMap
 from gdsbatch.pyramid import halve
 from gdsbatch.queue import Client, Transfer
 from gdsbatch.sizes import BLOCK, MIB, round_down, round_up
-from gdsbatch.staging import Staging
+from gdsbatch.writers.base import (
+    LEAST_STAGING,
+    MOST_STAGING,
+    Edge,
+    Handed,
+    Share,
+    Writer,
+    write_making_room,
+)
 
-# Enough to keep storage busy, and little enough that a job can stop quickly.
-MOST_STAGING = 256 * MIB
-LEAST_STAGING = 4 * BLOCK
 _BUFFER = 16 * MIB
-_SYNCERS = 8
 
 
 class _Piece(NamedTuple):
@@ -67,29 +65,8 @@ class _Load:
         return start
 
 
-class Share(NamedTuple):
-    """The slices that one of several processes writes."""
-
-    slices: range
-    permit: Permit
-
-
-class Edge(NamedTuple):
-    """Bytes in a block that another share reaches into, left for one process to write."""
-
-    path: Path
-    offset: int
-    data: bytes
-
-
-class _Handed(NamedTuple):
-    slices: range
-    paths: set[Path]
-    stores: list[Future[None]]
-
-
-class Writer:
-    """Attached to a laid-out output. Holds at most `staging` bytes of the device's memory."""
+class PlainWriter(Writer):
+    """Slices go as they are, from the device's memory."""
 
     def __init__(
         self,
@@ -99,13 +76,14 @@ class Writer:
         staging: int,
         share: Share | None = None,
     ) -> None:
-        self.bytes_written = 0
-        self.edges: list[Edge] = []
-        self._places, self._device, self._share = places, device, share
-        self._client = Client(choose_engine(engine, device, places.paths[0]), write=True)
+        staging = min(staging, MOST_STAGING)
+        whole = places.shape[0] * (round_up(places.slice_bytes) + 2 * BLOCK)
+        size = min(_BUFFER + 2 * BLOCK, max(round_down(staging // 4), LEAST_STAGING), whole + BLOCK)
+        client = Client(choose_engine(engine, device, places.paths[0]), write=True)
+        super().__init__(client, device, size, max(staging // size, 1), share)
+        self._places = places
         with self._permitted():
-            self._client.check(places.paths[0])
-        self.engine = self._client.engine
+            client.check(places.paths[0])
         # Bytes that share a block with a neighbour are written exactly, through the page cache.
         self._exact = Client("posix", write=True, aligned=False)
         self._shared_blocks = set()
@@ -114,39 +92,21 @@ class Writer:
             self._shared_blocks = {
                 (int(places.offsets[0]) + end * places.slice_bytes) // BLOCK for end in ends
             }
-
-        staging = min(staging, MOST_STAGING)
-        whole = places.shape[0] * (round_up(places.slice_bytes) + 2 * BLOCK)
-        size = min(_BUFFER + 2 * BLOCK, max(round_down(staging // 4), LEAST_STAGING), whole + BLOCK)
-        count = max(staging // size, 1)
-        self._staging = Staging(self.engine, device, size, count)
-        self._threads = ThreadPoolExecutor(count, "gdsbatch-write", device.start_thread)
-        self._syncers = ThreadPoolExecutor(_SYNCERS, "gdsbatch-sync")
-        self._pending: deque[tuple[range, Future[None]]] = deque()
-        self._unsynced: deque[_Handed] = deque()
-        self._syncing = threading.Lock()
-        self._error: BaseException | None = None
-        self._can_sync = True
         with device.current():
             self._header = (
                 device.put(np.frombuffer(places.header, np.uint8)) if places.header else None
             )
 
-    def write(self, first: int, slices: Array) -> None:
-        """Snapshot contiguous slices of the output's type, in the order of the current stream."""
-        span = range(first, first + len(slices))
-        # Two writes to one place could land in either order.
-        self._reap(lambda other: other.start < span.stop and span.start < other.stop)
-        handed = _Handed(span, set(), [])
+    def _stage(self, handed: Handed, slices: Array) -> None:
         load = None
         try:
-            for piece in self._pieces(first, slices):
+            for piece in self._pieces(handed.slices.start, slices):
                 header = 0 if piece.header is None else len(piece.header)
                 size = header + len(piece.data) + piece.zeros
                 while not load or (start := load.add(piece.path, piece.offset, size)) is None:
                     if load:
                         full, load = load, None
-                        self._send(handed, full)
+                        self._send_load(handed, full)
                     load = _Load(self._staging.acquire())
                 memory = load.buffer.array[start : start + size]
                 if header:
@@ -156,51 +116,14 @@ class Writer:
                     memory[size - piece.zeros :].fill(0)
             if load:
                 full, load = load, None
-                self._send(handed, full)
+                self._send_load(handed, full)
         finally:
             if load:
                 self._staging.release(load.buffer)
-        self._unsynced.append(handed)
-
-    def checkpoint(self) -> list[range]:
-        """Make durable the slices whose writes have ended, and return those not returned before.
-
-        Any thread may call it while another writes.
-        """
-        with self._syncing:
-            ended: list[_Handed] = []
-            while self._unsynced and all(
-                store.done() and not store.exception() for store in self._unsynced[0].stores
-            ):
-                ended.append(self._unsynced.popleft())
-            if not self._can_sync:
-                return []
-            try:
-                list(self._syncers.map(_sync, {path for each in ended for path in each.paths}))
-            except StorageError as error:
-                # The kernel reports a lost write once; a second fsync would succeed.
-                self._error, self._can_sync = error, False
-                raise
-        return [each.slices for each in ended]
-
-    def wait(self) -> None:
-        """Wait until every write has ended. A failure is final."""
-        self._reap(lambda _: True)
-
-    def flush(self) -> None:
-        """Wait until everything written so far is durable."""
-        self.wait()
-        self.checkpoint()
 
     def close(self) -> None:
-        for part in (self._threads, self._syncers):
-            part.shutdown()
-        self._staging.close()
-        self._client.close()
+        super().close()
         self._exact.close()
-
-    def _permitted(self) -> AbstractContextManager[None]:
-        return self._share.permit.in_use() if self._share else nullcontext()
 
     def _pieces(self, first: int, slices: Array) -> Iterator[_Piece]:
         most = self._staging.size - 2 * BLOCK
@@ -222,25 +145,10 @@ class Writer:
                 )
                 done += size
 
-    def _send(self, handed: _Handed, load: _Load) -> None:
+    def _send_load(self, handed: Handed, load: _Load) -> None:
         handed.paths.update(transfer.path for transfer in load.transfers)
         self.bytes_written += sum(transfer.size for transfer in load.transfers)
-        handed.stores.append(self._threads.submit(self._store, load, self._device.mark()))
-        self._pending.append((handed.slices, handed.stores[-1]))
-        self._reap(lambda _: False)
-
-    def _store(self, load: _Load, copied: Callable[[], None]) -> None:
-        try:
-            copied()
-            if self._error:
-                raise self._error
-            with self._permitted():
-                self._transfer(load)
-        except BaseException as error:
-            self._error = self._error or error
-            raise
-        finally:
-            self._staging.release(load.buffer)
+        self._send(handed, load.buffer, functools.partial(self._transfer, load))
 
     def _transfer(self, load: _Load) -> None:
         blocks, edges = _separate_edges(load.transfers, self.engine.largest)
@@ -250,7 +158,7 @@ class Writer:
             edges.remove(edge)
         for client, transfers in ((self._client, blocks), (self._exact, edges)):
             if transfers:
-                _write_making_room(client, load.buffer, transfers)
+                write_making_room(client, load.buffer, transfers)
         # cuFile's batches in compatibility mode ignore O_DIRECT. Left alone, their dirty pages
         # would pile up until the flush.
         for path, offset, size, *_ in load.transfers if self.engine.name != "posix" else ():
@@ -261,32 +169,6 @@ class Writer:
                     # The lost write may be any in the file, and no fsync will report it again.
                     self._can_sync = False
                     raise
-
-    def _reap(self, must_end: Callable[[range], bool]) -> None:
-        wait([future for span, future in self._pending if must_end(span)])
-        self._pending = deque(each for each in self._pending if not each[1].done())
-        if self._error:
-            raise self._error
-
-
-def _write_making_room(client: Client, buffer: Buffer, transfers: list[Transfer]) -> None:
-    """Where space cannot be reserved, the cache may have taken it since the output was created."""
-    removals = give_way.removals
-    try:
-        client.run(buffer, transfers)
-    except StorageError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or buffer.retired:
-            raise
-        give_way(transfers[0].path)
-        # It may have been another thread that made the room.
-        if give_way.removals == removals:
-            raise
-        client.run(buffer, transfers)
-
-
-def _sync(path: Path) -> None:
-    with reported_as(StorageError, f"flush {path}"):
-        sync(path)
 
 
 def _separate_edges(

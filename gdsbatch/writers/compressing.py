@@ -1,0 +1,78 @@
+"""Writing each slice as a compressed file of its own, which host threads encode.
+
+A file is written under another name and renamed once it is durable. Two processes may be given
+one slice, and a mixture of their encodings would be neither's.
+"""
+
+import functools
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from gdsbatch.device import CPU, Array, Device, cpu_count
+from gdsbatch.durable import draft_of, sync
+from gdsbatch.engines.base import Buffer
+from gdsbatch.errors import StorageError, reported_as
+from gdsbatch.outputs.base import SliceMap
+from gdsbatch.pyramid import halve
+from gdsbatch.queue import Client, Transfer
+from gdsbatch.sizes import round_up
+from gdsbatch.writers.base import (
+    MOST_STAGING,
+    Handed,
+    Share,
+    Writer,
+    least_staging,
+    write_making_room,
+)
+
+# Threads beyond the cores, since each also waits for the disk.
+_WAITING = 8
+
+
+class CompressingWriter(Writer):
+    """A staging buffer has the slice in its `spare`, and is filled with the encoding."""
+
+    def __init__(self, places: SliceMap, device: Device, staging: int, share: Share | None) -> None:
+        pair = least_staging(places.slice_bytes)
+        count = min(max(min(staging, MOST_STAGING) // pair, 1), cpu_count() + _WAITING)
+        super().__init__(Client("posix", write=True), CPU, pair // 2, count, share)
+        self._places, self._device = places, device
+        self._counting = threading.Lock()
+
+    def _stage(self, handed: Handed, slices: Array) -> None:
+        for places in self._places.levels():
+            slices = slices if places is self._places else halve(slices)
+            for index, image in zip(handed.slices, slices, strict=True):
+                path, buffer = places.paths[index], self._staging.acquire()
+                try:
+                    values = buffer.spare[: image.nbytes].view(image.dtype)
+                    if self._device.is_gpu:
+                        image.reshape(-1).get(out=values)
+                    else:
+                        values[:] = image.reshape(-1)
+                except BaseException:
+                    self._staging.release(buffer)
+                    raise
+                handed.paths.add(path.parent)
+                self._send(handed, buffer, functools.partial(self._replace, path, buffer, values))
+
+    def _replace(self, path: Path, buffer: Buffer, values: np.ndarray) -> None:
+        assert self._places.encode
+        size, draft = self._places.encode(values, buffer.array), draft_of(path)
+        padded, step = round_up(size), self.engine.largest
+        cuts = [(at, min(step, padded - at)) for at in range(0, padded, step)]
+        with reported_as(StorageError, f"write {path}"):
+            try:
+                draft.touch()
+                transfers = [Transfer(draft, at, length, length, at) for at, length in cuts]
+                write_making_room(self._client, buffer, transfers)
+                os.truncate(draft, size)
+                sync(draft)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+        with self._counting:
+            self.bytes_written += padded
