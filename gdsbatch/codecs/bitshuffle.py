@@ -62,6 +62,12 @@ class Bitshuffle:
         if len(decode(stored, out=block)) != len(block):
             raise ValueError(f"a block does not decode to {len(block)} bytes")
 
+    def expand_run(self, stored: np.ndarray, blocks: np.ndarray) -> None:
+        """Decompress LZ4 blocks, with their lengths. HDF5's LZ4 filter frames them alike."""
+        framed = b"".join([HEADER.pack(len(blocks), self.block), stored.data])
+        if len(import_module("imagecodecs").lz4h5_decode(framed, out=blocks)) != len(blocks):
+            raise ValueError(f"some blocks do not decode to {len(blocks)} bytes")
+
     def unshuffle(self, blocks: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Whole blocks, or the last ones of a chunk with what is left over."""
         out = np.empty_like(blocks) if out is None else out

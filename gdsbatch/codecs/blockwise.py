@@ -3,8 +3,11 @@
 kernels/bitshuffle.cu describes the tables.
 """
 
+import itertools
+
 import numpy as np
 
+from gdsbatch.codecs.bitshuffle import LENGTH
 from gdsbatch.device import to_numpy
 from gdsbatch.engines.base import Buffer
 from gdsbatch.kernels import blocks_for, launch
@@ -44,18 +47,27 @@ def decode_blocks(framing: Framing, buffer: Buffer, blocks: np.ndarray) -> bool:
 
 
 def _decode_on_host(framing: Framing, buffer: Buffer, blocks: np.ndarray) -> bool:
+    """Neighbouring blocks go to the library together, since a call costs more than a block."""
     codec, stored = framing.codec, buffer.array
-    shuffled, start = np.empty(int(blocks[-1, 2:].sum()), np.uint8), 0
-    for source, length, target, size in blocks.tolist():
-        end = target + size
-        body, after = end - codec.leftover(size), source + length
+    source, length, target, size = blocks.T
+    after, body = source + length, size - size % (8 * codec.item)
+    # In a run, a block that is as long as its decoded self would be taken for a raw one.
+    is_alone = length == body
+    is_apart = (source[1:] != after[:-1] + LENGTH) | is_alone[1:] | is_alone[:-1]
+    is_apart |= size[:-1] != framing.block
+    edges = [0, *(1 + np.flatnonzero(is_apart)).tolist(), len(blocks)]
+    for first, stop in itertools.pairwise(edges):
+        last = stop - 1
+        out = buffer.spare[target[first] : target[last] + size[last]]
+        shuffled, leftover = np.empty_like(out), size[last] - body[last]
+        planes = shuffled[: len(out) - leftover]
         try:
-            codec.expand(stored[source:after], shuffled[target:body])
+            if is_alone[first]:
+                codec.expand(stored[source[first] : after[first]], planes)
+            else:
+                codec.expand_run(stored[source[first] - LENGTH : after[last]], planes)
         except (RuntimeError, ValueError):
             return False
-        # Whole blocks are unshuffled together, up to a chunk's last.
-        if size != framing.block or end == len(shuffled):
-            shuffled[body:end] = stored[after : after + end - body]
-            codec.unshuffle(shuffled[start:end], buffer.spare[start:end])
-            start = round_up(end, 8)
+        shuffled[len(planes) :] = stored[after[last] : after[last] + leftover]
+        codec.unshuffle(shuffled, out)
     return True

@@ -172,6 +172,25 @@ def test_chunks_written_directly_in_other_block_sizes_or_unfiltered(tmp_path, de
         np.testing.assert_array_equal(to_numpy(array[:, 20:]), values[:, 20:])
 
 
+def test_a_block_stored_in_exactly_its_own_size_is_not_taken_for_raw(
+    tmp_path, decoder, whole_decodes
+):
+    values = np.random.default_rng(0).integers(0, 256, (1, 400, 64), "u1")
+    # With a bit plane partly empty, a few blocks shrink by just what LZ4 adds.
+    values[0][np.arange(64) < np.arange(400)[:, None] % 65] &= 0xF7
+    path = stored(
+        tmp_path / "a.h5", values, chunks=values.shape, **hdf5plugin.Bitshuffle(nelems=64)
+    )
+    with h5py.File(path) as file:
+        chunk, at, lengths = file["data"].id.read_direct_chunk((0, 0, 0))[1], 12, []
+    while at < len(chunk):
+        lengths.append(int.from_bytes(chunk[at : at + 4]))
+        at += 4 + lengths[-1]
+    assert 64 in lengths
+    check_keys(path, [()], device=decoder)
+    assert not whole_decodes
+
+
 def test_a_virtual_dataset_of_bitshuffle_files_is_read_by_blocks(tmp_path, device, whole_decodes):
     values, layout = counts((6, 20, 700)), h5py.VirtualLayout((6, 20, 700), "u2")
     for first in (0, 3):
