@@ -35,7 +35,8 @@ def launch(
     _check_contiguous(arguments)
     file, name = kernel.split(":")
     function = _module(package, file).get_function(name)
-    if shared:
+    # It is only ever raised, since another thread may be about to launch with more.
+    if shared and shared > function.max_dynamic_shared_size_bytes:
         function.max_dynamic_shared_size_bytes = shared
     function(grid, block, arguments, shared_mem=shared)
 
