@@ -13,6 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import h5py
+import numpy as np
+
 from gdsbatch.bench import drop_from_cache
 from gdsbatch.sizes import MIB
 from recon.options import flag
@@ -21,10 +24,11 @@ _PIECE = 16 * MIB
 # A disk-to-disk floor allows this for starting Python and CUDA.
 START_UP = 1.0
 
-CENTERS = {"P": 1030.25, "C": 1023.5}
+CENTERS = {"P": 1030.25, "P at 100 counts": 1030.25, "C": 1023.5}
 # The flags of `recon simulate` for each workload. C's source is 8192 voxels from the axis.
 WORKLOADS = {
     "P": "--views 1800 --rows 1024 --columns 2048",
+    "P at 100 counts": "--views 1800 --rows 1024 --columns 2048 --counts 100",
     "C": "--views 2048 --rows 2048 --columns 2048 "
     "--pixel-size 0.1 --source-to-axis 409.6 --source-to-detector 819.2",
 }
@@ -70,13 +74,19 @@ def flags_of(options: Mapping[str, Any]) -> list[str]:
 
 
 def workload(name: str, folder: Path) -> Path:
-    """Each has a folder of its own. Making one removes the other, for the space."""
+    """Each has a folder of its own. Making one removes the others, for the space."""
     path = folder / name / "scan.h5"
     if not path.exists():
         for other in WORKLOADS:
             remove(folder / other)
         run_recon("simulate", "-o", path, "--center", CENTERS[name], *WORKLOADS[name].split())
     return path
+
+
+def mapped_frames(scan: Path, name: str) -> np.ndarray:
+    with h5py.File(scan) as file:
+        data = file["exchange"][name]
+        return np.memmap(scan, data.dtype, "r", data.id.get_offset(), data.shape)
 
 
 def remove(path: Path) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
-import numpy as np
 import tifffile
 
 import recon
@@ -16,6 +15,7 @@ from benchmarks.common import (
     START_UP,
     direct_read_seconds,
     direct_write_seconds,
+    mapped_frames,
     say,
     workload,
 )
@@ -32,18 +32,12 @@ CORRECTIONS = {
 }
 
 
-def _frames(scan: Path, name: str) -> np.ndarray:
-    with h5py.File(scan) as file:
-        data = file["exchange"][name]
-        return np.memmap(scan, data.dtype, "r", data.id.get_offset(), data.shape)
-
-
 def as_tiffs(scan: Path) -> Path:
     if not (folder := scan.with_name("tiffs")).exists():
         folder.mkdir()
         with ThreadPoolExecutor(8) as pool:
             for name, stem in (("data", "view"), ("data_white", "flat"), ("data_dark", "dark")):
-                frames = _frames(scan, name)
+                frames = mapped_frames(scan, name)
                 paths = [folder / f"{stem}_{n:04}.tif" for n in range(len(frames))]
                 list(pool.map(tifffile.imwrite, paths, frames))
     return folder
@@ -52,7 +46,7 @@ def as_tiffs(scan: Path) -> Path:
 def as_virtual(scan: Path) -> Path:
     if (path := scan.with_name("virtual.h5")).exists():
         return path
-    frames = _frames(scan, "data")
+    frames = mapped_frames(scan, "data")
     layout = h5py.VirtualLayout(frames.shape, frames.dtype)
     for first in range(0, len(frames), 100):
         with h5py.File(scan.with_name(f"part{first}.h5"), "w") as file:

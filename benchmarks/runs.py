@@ -28,7 +28,8 @@ _BARE_CONTEXT = "import cupy, time; cupy.zeros(1).get(); time.sleep(0.3)"
 
 def _watched(command: list[str]) -> tuple[str, dict[str, float]]:
     """Run a command, sampling its memory every 20 ms."""
-    free = choose_device("cuda").xp.cuda.runtime.memGetInfo
+    device = choose_device("auto")
+    free = device.xp.cuda.runtime.memGetInfo if device.is_gpu else lambda: (0, 0)
     peaks, before, ended = {"host_GiB": 0.0, "gpu_GiB": 0.0}, free()[0], threading.Event()
 
     def watch(status: Path) -> None:
@@ -58,7 +59,9 @@ class Runs:
         self.scan, self.center = scan, center
         self.figures: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
         self._expected: dict[str, np.ndarray] = {}
-        self._context = _watched([sys.executable, "-c", _BARE_CONTEXT])[1]["gpu_GiB"]
+        self._context = 0.0
+        if choose_device("auto").is_gpu:
+            self._context = _watched([sys.executable, "-c", _BARE_CONTEXT])[1]["gpu_GiB"]
 
     def _slice_alone(self, options: Mapping[str, Any]) -> np.ndarray:
         """This compiles the kernels too."""
@@ -75,7 +78,9 @@ class Runs:
         output: Path,
         *flags: str,
         corrections: Mapping[str, Any] | None = None,
+        stored: Path | None = None,
     ) -> None:
+        """`stored` is the file that holds the frames, if they are compressed."""
         expected = self._slice_alone(corrections or {})
         for file in filter(Path.is_file, self.scan.parent.rglob("*")):
             drop_from_cache(file)
@@ -91,7 +96,9 @@ class Runs:
         result = json.loads(printed)
         figures["gpu_GiB"] -= self._context
         figures |= result["time_spent"]
-        figures["read_per_input"] = result["bytes_read"] / self.scan.stat().st_size
+        figures["read_per_input"] = result["bytes_read"] / (stored or self.scan).stat().st_size
+        for key in ("decoded_on_host", "decoded_on_gpu", "bytes_cached") if stored else ():
+            figures[f"{key}_per_plain"] = result[key] / self.scan.stat().st_size
         say(label, **figures, error=float(error))
         is_exact = not corrections and result["algorithm"] != "fdk-half"
         require(error < (1e-5 if is_exact else 1e-3), f"{label} differs from that slice alone")

@@ -1,0 +1,181 @@
+"""P stored a frame to a chunk: decoding alone, streaming, whole jobs, and later previews."""
+
+import functools
+import os
+from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import h5py
+import hdf5plugin
+import imagecodecs
+import numpy as np
+
+import gdsbatch
+from benchmarks.common import (
+    CENTERS,
+    START_UP,
+    direct_read_seconds,
+    direct_write_seconds,
+    mapped_frames,
+    ratios,
+    remove,
+    require,
+    run_recon,
+    say,
+    seconds,
+    workload,
+)
+from benchmarks.runs import Runs
+from gdsbatch.bench import drop_from_cache
+from gdsbatch.cache import disk_folder
+from gdsbatch.codecs import decode
+from gdsbatch.codecs.bitshuffle import HEADER, LENGTH
+from gdsbatch.codecs.blockwise import decode_blocks, walk_blocks
+from gdsbatch.device import choose_device, cpu_count, to_numpy
+from gdsbatch.engines.base import Buffer
+from gdsbatch.layouts import open_layout
+from gdsbatch.layouts.framing import Framing, framing_of
+from gdsbatch.sizes import round_up
+from recon.simulate import DARK_LEVEL, Simulation
+
+_CODECS = {
+    "bitshuffle-LZ4": hdf5plugin.Bitshuffle(),
+    "LZ4": hdf5plugin.LZ4(),
+    "gzip": {"compression": 1},
+    "gzip, shuffled": {"compression": 1, "shuffle": True},
+    "Zstd": hdf5plugin.Zstd(),
+    "Blosc": hdf5plugin.Blosc(),
+}
+_COUNTS, _FRAMES, _LIMIT = (100, 20000), 32, "2GiB"
+
+
+def decoding(folder: Path, rounds: int) -> None:
+    """GB/s of output, from memory to memory."""
+    device, path = choose_device("auto"), folder / "frames.h5"
+    scan = Simulation(np.arange(_FRAMES) * 5.0, 1024, 2048, CENTERS["P"], 511.5)
+    light = np.exp(-to_numpy(scan.attenuation(range(_FRAMES), device)))
+    for counts in _COUNTS:
+        frames = (np.random.default_rng(0).poisson(counts * light) + DARK_LEVEL).astype("u2")
+        for name, codec in _CODECS.items():
+            with h5py.File(path, "w") as file:
+                data = file.create_dataset("data", data=frames, chunks=(1, 1024, 2048), **codec)
+                stored = [data.id.read_direct_chunk((n, 0, 0)) for n in range(_FRAMES)]
+            layout = open_layout(path, None, None)
+            figures = {"whole_on_host_GBps": _on_host(layout.filters, stored, frames, rounds)}
+            if framing := framing_of(layout):
+                chunks = [chunk for _, chunk in stored]
+                figures[f"by_blocks_on_{device}_GBps"] = _by_blocks(framing, chunks, frames, rounds)
+            shrunk = frames.nbytes / sum(len(chunk) for _, chunk in stored)
+            say(f"{name}, {counts} counts", compression=shrunk, threads=cpu_count(), **figures)
+    remove(path)
+
+
+def _on_host(filters: Any, stored: list[Any], frames: np.ndarray, rounds: int) -> list[float]:
+    def one(skipped: int, chunk: bytes) -> np.ndarray:
+        return decode(np.frombuffer(chunk, np.uint8), filters, skipped, frames[0].nbytes)
+
+    require(one(*stored[-1]).tobytes() == frames[-1].tobytes(), "a decoded frame")
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        times = [
+            seconds(lambda: deque(pool.map(one, *zip(*stored, strict=True)), 0))
+            for _ in range(rounds)
+        ]
+    return [frames.nbytes / each / 1e9 for each in times]
+
+
+def _by_blocks(
+    framing: Framing, chunks: list[bytes], frames: np.ndarray, rounds: int
+) -> list[float]:
+    """Finding the blocks and decoding them, with the tables that the host makes in between."""
+    buffer = Buffer(choose_device("auto"), round_up(frames.nbytes))
+    staged = np.frombuffer(b"".join(chunks), np.uint8)
+    buffer.array[: len(staged)] = buffer.device.put(staged)
+    edges, count = np.cumsum([0, *map(len, chunks)]), framing.blocks
+    ones, numbers = np.ones(len(chunks), np.int64), np.arange(len(chunks))
+    columns = edges[:-1] + HEADER.size, edges[1:], count * ones, (count + 1) * numbers, ones
+    targets = np.arange(0, frames.nbytes, framing.block)
+
+    def work() -> None:
+        places = walk_blocks(framing, buffer, np.column_stack(columns), (count + 1) * len(chunks))
+        places = places.reshape(len(chunks), -1)
+        sources, lengths = places[:, :-1].ravel() + LENGTH, np.diff(places).ravel() - LENGTH
+        table = np.column_stack([sources, lengths, targets, np.full_like(targets, framing.block)])
+        require(decode_blocks(framing, buffer, table), "a sound block was refused")
+
+    work()
+    require(to_numpy(buffer.spare)[: frames.nbytes].tobytes() == frames.tobytes(), "the frames")
+    return [frames.nbytes / seconds(work) / 1e9 for _ in range(rounds)]
+
+
+def _as_chunks(scan: Path, codec: str) -> Path:
+    frames, path = mapped_frames(scan, "data"), scan.with_name(f"{scan.stem}-{codec}.h5")
+    with h5py.File(scan) as plain, h5py.File(path, "w") as file:
+        shapes = {"shape": frames.shape, "dtype": frames.dtype, "chunks": (1, *frames.shape[1:])}
+        data = file.create_dataset("exchange/data", **shapes, **_CODECS[codec])
+        for name in ("data_white", "data_dark", "theta"):
+            plain.copy(f"exchange/{name}", file["exchange"])
+        if codec != "gzip":
+            data[...] = frames
+            return path
+        # HDF5's own filter has one thread, and would take minutes.
+        with ThreadPoolExecutor(cpu_count()) as pool:
+            encode = functools.partial(imagecodecs.deflate_encode, level=1)
+            for number, chunk in enumerate(pool.map(encode, frames)):
+                data.id.write_direct_chunk((number, 0, 0), chunk)
+    return path
+
+
+def _streaming_seconds(path: Path, last: np.ndarray) -> float:
+    drop_from_cache(path)
+    choose_device("auto").trim()
+    with gdsbatch.open(path, memory_limit=_LIMIT) as frames:
+        kept: deque[Any] = deque(maxlen=1)
+        keys = [np.s_[:, row : row + 8] for row in range(0, frames.shape[1], 8)]
+        elapsed = seconds(lambda: kept.extend(frames.stream(keys)))
+    require((to_numpy(kept[0]) == last).all(), "the last streamed rows")
+    return elapsed
+
+
+def streaming(folder: Path, rounds: int) -> None:
+    plain = workload("P at 100 counts", folder)
+    packed, last = _as_chunks(plain, "bitshuffle-LZ4"), mapped_frames(plain, "data")[:, -8:].copy()
+    os.sync()
+    _streaming_seconds(packed, last)
+    times = [[_streaming_seconds(path, last) for path in (packed, plain)] for _ in range(rounds)]
+    ours, theirs = map(list, zip(*times, strict=True))
+    shrunk = plain.stat().st_size / packed.stat().st_size
+    say("S bitshuffle-LZ4", compression=shrunk, seconds=ours, speed_up=ratios(theirs, ours))
+
+
+def _preview_seconds(scan: Path, sheet: Path) -> float:
+    for file in filter(Path.is_file, [scan, *disk_folder().rglob("*")]):
+        drop_from_cache(file)
+    before = {file: file.stat().st_ino for file in disk_folder().rglob("*.raw")}
+    flags = "--center", CENTERS["P"], "--slices", "300:301", "--overwrite"
+    elapsed = seconds(lambda: run_recon("preview", scan, "-o", sheet, *flags))
+    after = {file: file.stat().st_ino for file in disk_folder().rglob("*.raw")}
+    require(before and before == after, "the preview filled the cache again")
+    remove(sheet)
+    return elapsed
+
+
+def parallel(folder: Path, rounds: int) -> None:
+    runs, output = Runs(workload("P", folder), CENTERS["P"]), folder / "out.h5"
+    scans = {"plain": runs.scan} | {c: _as_chunks(runs.scan, c) for c in ("bitshuffle-LZ4", "gzip")}
+    size, times = runs.scan.stat().st_size, defaultdict(list)
+    for _ in range(rounds):
+        remove(disk_folder())
+        reading = direct_read_seconds(scans["gzip"]) + direct_read_seconds(runs.scan)
+        writing = direct_write_seconds(folder, size + 4 * 1024 * 2048**2)
+        times["floor"].append(reading + writing + START_UP)
+        for name, scan in scans.items():
+            runs.run(f"P {name}, {_LIMIT}", scan, output, "--memory-limit", _LIMIT, stored=scan)
+        for name in ("gzip", "plain"):
+            times[name].append(_preview_seconds(scans[name], folder / "sheet.png"))
+    runs.report(f"P bitshuffle-LZ4, {_LIMIT}", plain=runs.figures[f"P plain, {_LIMIT}"]["seconds"])
+    runs.report(f"P gzip, {_LIMIT}", floor=times["floor"])
+    say("later preview", gzip=times["gzip"], times_plain=ratios(times["gzip"], times["plain"]))
+    for path in (disk_folder(), scans["bitshuffle-LZ4"], scans["gzip"]):
+        remove(path)

@@ -1,0 +1,166 @@
+"""Adaptation and fair shares, on simulated storage and on the disk."""
+
+import heapq
+import itertools
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import gdsbatch
+from benchmarks.common import mapped_frames, ratios, remove, require, say, seconds, workload
+from gdsbatch import queue
+from gdsbatch.bench import drop_from_cache
+from gdsbatch.coalesce import CostModel
+from gdsbatch.engines import ENGINES
+from gdsbatch.engines.base import Completion, Entry
+from gdsbatch.engines.posix import PosixEngine
+from gdsbatch.sizes import KIB, MIB
+
+_BANDWIDTH = 300e6
+# Each one's seconds for a request, and the requests that it works on at once.
+_STORAGE = {
+    "50 us, 1 at once": (50e-6, 1),
+    "50 us, 64 at once": (50e-6, 64),
+    "5 ms, 1 at once": (5e-3, 1),
+    "5 ms, 64 at once": (5e-3, 64),
+}
+_DEPTHS, _GAPS = (4, 24, 128), (16 * KIB, 256 * KIB, 4 * MIB)
+_SHAPE, _LIMIT = (256, 256, 1024), "128MiB"
+_ROWS = [np.s_[:, row] for row in range(_SHAPE[1])]
+
+
+class _Simulated(PosixEngine):
+    """A request waits for a free slot, then for its latency, and then for its turn on one link."""
+
+    def __init__(self, latency: float, slots: int) -> None:
+        super().__init__()
+        self._latency, self._slots, self._link = latency, [0.0] * slots, 0.0
+        self._due: deque[tuple[float, Entry]] = deque()
+
+    def open(self, path: Path, write: bool, aligned: bool) -> int:
+        return os.open(path, os.O_RDONLY)
+
+    def submit(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            answered = max(time.perf_counter(), self._slots[0]) + self._latency
+            self._link = max(self._link, answered) + entry.size / _BANDWIDTH
+            heapq.heapreplace(self._slots, self._link)
+            self._due.append((self._link, entry))
+
+    def poll(self, seconds: float) -> list[Completion]:
+        time.sleep(min(max(self._due[0][0] - time.perf_counter(), 0), seconds))
+        ended: list[Completion] = []
+        now = time.perf_counter()
+        while self._due and self._due[0][0] <= now:
+            entry = self._due.popleft()[1]
+            memory = entry.buffer.array[entry.start : entry.start + entry.size]
+            ended.append((entry, os.preadv(entry.handle, [memory.data], entry.offset)))
+        return ended
+
+
+@contextmanager
+def _storage(latency: float, slots: int) -> Iterator[None]:
+    with (
+        mock.patch.dict(ENGINES, posix=lambda: _Simulated(latency, slots)),
+        mock.patch.dict(queue._lanes, clear=True),
+    ):
+        yield
+
+
+@contextmanager
+def _scan(folder: Path) -> Iterator[tuple[Path, np.ndarray]]:
+    values = np.random.default_rng(0).integers(0, 60000, _SHAPE, np.uint16)
+    np.save(path := folder / "simulated.npy", values)
+    yield path, values
+    remove(path)
+
+
+def _open(path: Path) -> Any:
+    return gdsbatch.open(path, device="cpu", engine="posix", memory_limit=_LIMIT)
+
+
+def _streaming_seconds(array: Any, values: np.ndarray, keys: list[Any] = _ROWS) -> float:
+    last: deque[np.ndarray] = deque(maxlen=1)
+    elapsed = seconds(lambda: last.extend(array.stream(keys)))
+    require((gdsbatch.to_numpy(last[0]) == values[keys[-1]]).all(), "a streamed row")
+    return elapsed
+
+
+def _fixed_seconds(path: Path, values: np.ndarray, depth: int, gap: int) -> float:
+    pace = queue.Pace(CostModel(gap / _BANDWIDTH, _BANDWIDTH), depth)
+    with mock.patch("gdsbatch.fetcher.measured_pace", return_value=pace), _open(path) as array:
+        return _streaming_seconds(array, values)
+
+
+def adaptation(folder: Path, rounds: int) -> None:
+    """The best fixed setting is found first, and then alternates with the adapted one."""
+    with _scan(folder) as (path, values):
+        for name, model in _STORAGE.items():
+            with _storage(*model):
+                settings = itertools.product(_DEPTHS, _GAPS)
+                tried = {each: _fixed_seconds(path, values, *each) for each in settings}
+            best = min(tried, key=tried.__getitem__)
+            fixed, adapted, opening = [], [], []
+            for _ in range(rounds):
+                with _storage(*model):
+                    fixed.append(_fixed_seconds(path, values, *best))
+                    start = time.perf_counter()
+                    with _open(path) as array:
+                        opening.append(time.perf_counter() - start)
+                        adapted.append(_streaming_seconds(array, values))
+            say(
+                f"adaptation, {name}",
+                share_of_best=ratios(fixed, adapted),
+                seconds=adapted,
+                opening=opening,
+                best={"depth": best[0], "gap": best[1]},
+                worst_fixed=max(tried.values()),
+            )
+
+
+def fairness(folder: Path, rounds: int) -> None:
+    with _scan(folder) as (path, values):
+        for name, model in _STORAGE.items():
+            with _storage(*model), _open(path) as one, _open(path) as other:
+                _share(name, one, other, values, rounds)
+
+
+def fairness_on_disk(folder: Path, rounds: int) -> None:
+    drop_from_cache(path := workload("P", folder))
+    with (
+        gdsbatch.open(path, memory_limit="2GiB") as one,
+        gdsbatch.open(path, memory_limit="2GiB") as other,
+    ):
+        _share("P on disk", one, other, mapped_frames(path, "data")[:, :256].copy(), rounds)
+
+
+def _share(name: str, one: Any, other: Any, values: np.ndarray, rounds: int) -> None:
+    apart, idle, beside = [], [], []
+    _streaming_seconds(one, values, _ROWS[:1])
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(rounds):
+            times = list(pool.map(_streaming_seconds, (one, other), (values, values)))
+            apart.append(max(times) / min(times) - 1)
+            idle.append(_streaming_seconds(one, values, _ROWS[:1]))
+            enough = threading.Event()
+            bulk = pool.submit(_stream_until, other, enough)
+            time.sleep(0.3)
+            beside.append(_streaming_seconds(one, values, _ROWS[:1]))
+            enough.set()
+            bulk.result()
+    say(f"fairness, {name}", apart=apart, row_idle=idle, slowed=ratios(beside, idle))
+
+
+def _stream_until(array: Any, enough: threading.Event) -> None:
+    for _ in array.stream(itertools.cycle(_ROWS)):
+        if enough.is_set():
+            return
