@@ -33,5 +33,5 @@ lint: $(call needs,test) $(call needs,lint)
 	$(PYTHON) -m venv .venv
 
 .venv/has-%-$(GPU): pyproject.toml | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --editable ".[$*$(if $(GPU),$(comma)$(GPU))]"
+	.venv/bin/python -m pip install --quiet --no-compile --editable ".[$*$(if $(GPU),$(comma)$(GPU))]"
 	touch $@

@@ -70,7 +70,7 @@ class DiskArray:
 
     @property
     def stats(self) -> Counts:
-        """`requests`, `transfers` and `bytes_read` so far."""
+        """`requests`, `transfers` and `bytes_read` so far, and the bytes decoded and cached."""
         return self._fetcher.tally.counts
 
     def __repr__(self) -> str:

@@ -82,7 +82,7 @@ def test_auto_takes_true_gds_from_a_cached_probe(tmp_path, monkeypatch):
 
 def test_bench_measures_and_plots(tmp_path, route):
     if route == {"device": "cpu", "engine": "cufile"}:
-        route["engine"] = "posix"
+        pytest.skip("a child process cannot use the double")
     flags = "--size", "1MiB", "--device", route["device"], "--engine", route["engine"], "--json"
     done = run("gdsbatch", "bench", tmp_path, *flags, "--plot", tmp_path / "a.png")
     rows = json.loads(done.stdout)["measurements"]

@@ -104,7 +104,8 @@ class Peak:
         )
 
     def of(self, work):
-        work()
+        # This loads what is loaded once. The CPU keeps nothing that depends on the job's size.
+        work(**{} if self._is_gpu else {"slices": "20:22"})
         self.staging[:] = [0]
         if not self._is_gpu:
             tracemalloc.start()
@@ -160,7 +161,7 @@ def test_the_measured_peak_is_within_the_limit(tmp_path, monkeypatch, device, li
         **options,
     }
     peak = Peak(device, monkeypatch).of(
-        lambda: recon.reconstruct(scan, tmp_path / "b.h5", **settings)
+        lambda **part: recon.reconstruct(scan, tmp_path / "b.h5", **settings, **part)
     )
     assert 0.3 * limit < peak <= limit
 

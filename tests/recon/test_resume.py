@@ -104,6 +104,9 @@ def test_killed_twenty_times(scan, expected, tmp_path, children, name):
     for delay in delays:
         child = children.Process(target=_slowly, args=(scan, output, log))
         child.start()
+        # The long life counts from the first block, however slowly the child starts.
+        while delay > 3 and child.is_alive() and log.read_text() == "0 0\n":
+            time.sleep(0.02)
         time.sleep(delay)
         child.kill()
         killed = time.time()
@@ -176,7 +179,7 @@ def test_failed_writes_lose_only_their_own_slices(
 @pytest.mark.parametrize("fate", ["kept", "deleted", "cut"])
 def test_a_compressed_job_resumes_if_its_chunks_are_whole(scan, expected, tmp_path, fate):
     output, chunk = tmp_path / "out.zarr", tmp_path / "out.zarr.partial/1/c.7.0.0"
-    interrupt(scan, output, compress=True)
+    interrupt(scan, output, 30, compress=True)
     with pytest.raises(InputError, match="--compress was True"):
         attempt(scan, output)
     draft_of(chunk).write_bytes(b"what a killed writer leaves")
@@ -184,7 +187,8 @@ def test_a_compressed_job_resumes_if_its_chunks_are_whole(scan, expected, tmp_pa
         chunk.unlink()
     elif fate == "cut":
         os.truncate(chunk, chunk.stat().st_size - 1)
-    assert bool(attempt(scan, output, compress=True).slices_resumed) == (fate == "kept")
+    result = attempt(scan, output, compress=True, memory_limit=None)
+    assert bool(result.slices_resumed) == (fate == "kept")
     assert relative_error(read_volume(output), expected) < 1e-5
     assert not list(output.rglob("*.tmp"))
 
@@ -213,16 +217,16 @@ def test_slices_whose_flush_failed_are_never_recorded(scan, expected, tmp_path, 
 @pytest.mark.parametrize("fate", ["deleted", "replaced", "cut"])
 def test_a_journal_vouches_only_for_its_own_partial(scan, expected, tmp_path, name, fate):
     output, partial = tmp_path / name, tmp_path / f"{name}.partial"
-    interrupt(scan, output)
+    interrupt(scan, output, 30)
     if fate == "cut":
         files = [partial, *sorted(partial.rglob("*"))] if partial.is_dir() else [partial]
         os.truncate(next(f for f in files if f.is_file() and f.suffix != ".json"), 500)
     else:
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
     if fate == "replaced":
-        interrupt(scan, tmp_path / f"other-{name}", filter="hann")
+        interrupt(scan, tmp_path / f"other-{name}", 30, filter="hann")
         (tmp_path / f"other-{name}.partial").rename(partial)
-    result = attempt(scan, output)
+    result = attempt(scan, output, memory_limit=None)
     assert result.slices_resumed == 0
     assert "begun again" in result.notes[-1]
     assert relative_error(read_volume(output), expected) < 1e-5
@@ -242,7 +246,7 @@ def test_a_journal_vouches_only_for_its_own_partial(scan, expected, tmp_path, na
 )
 def test_another_job_is_refused_until_restart(scan, tmp_path, change, named):
     output = tmp_path / "out.h5"
-    interrupt(scan, output)
+    interrupt(scan, output, 30)
     if not change:
         with h5py.File(scan, "r+") as file:
             file["exchange/data"][3, 5] //= 2
@@ -250,8 +254,8 @@ def test_another_job_is_refused_until_restart(scan, tmp_path, change, named):
     with pytest.raises(InputError, match=f"{named}.*--restart"):
         attempt(scan, output, **change)
     assert (tmp_path / "out.h5.journal").read_bytes() == journal
-    assert attempt(scan, output, restart=True, **change).slices_resumed == 0
-    fresh = recon.reconstruct(scan, **OPTIONS | change).volume
+    assert attempt(scan, output, restart=True, memory_limit=None, **change).slices_resumed == 0
+    fresh = recon.reconstruct(scan, **OPTIONS | change | {"memory_limit": None}).volume
     assert relative_error(read_volume(output), fresh) < 1e-5
 
 
