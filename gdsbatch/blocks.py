@@ -14,7 +14,7 @@ from gdsbatch.coalesce import Parts, Requests, coalesce, fill_batches, repeat_co
 from gdsbatch.codecs.bitshuffle import HEADER, LENGTH
 from gdsbatch.codecs.blockwise import decode_blocks, walk_blocks
 from gdsbatch.counts import Counts
-from gdsbatch.delivery import Delivery, whole_chunks
+from gdsbatch.delivery import Delivery, by_extent, whole_chunks
 from gdsbatch.device import address_of
 from gdsbatch.engines.base import Buffer
 from gdsbatch.fetcher import finish
@@ -40,11 +40,10 @@ class _Needs(NamedTuple):
 
     def by_extent(self, boxes: np.ndarray) -> tuple[np.ndarray, ...]:
         """The boxes sorted, where each extent's begin, those extents, and their spans of blocks."""
-        boxes = boxes[np.argsort(self.extent[boxes])]
-        extent, edges = np.unique(self.extent[boxes], return_index=True)
-        first = np.minimum.reduceat(self.first[boxes], edges)
-        stop = np.maximum.reduceat(self.stop[boxes], edges)
-        return boxes, np.append(edges, len(boxes)), extent, first, stop
+        boxes, edges, extent = by_extent(self.extent, boxes)
+        first = np.minimum.reduceat(self.first[boxes], edges[:-1])
+        stop = np.maximum.reduceat(self.stop[boxes], edges[:-1])
+        return boxes, edges, extent, first, stop
 
 
 def likely_requests(layout: Layout, framing: Framing, slabs: list[Slab]) -> Requests:

@@ -24,6 +24,13 @@ def whole_chunks(layout: Layout, extent: np.ndarray) -> Requests:
     return Requests(extents.file[extent], extents.offset[extent], extents.size[extent])
 
 
+def by_extent(extent: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Some boxes sorted by `extent`, the edges between their groups, and each group's extent."""
+    boxes = boxes[np.argsort(extent[boxes])]
+    extents, firsts = np.unique(extent[boxes], return_index=True)
+    return boxes, np.append(firsts, len(boxes)), extents
+
+
 class Delivery:
     """A window's boxes, and the arrays that they fill, which it keeps alive meanwhile."""
 
@@ -65,10 +72,10 @@ class Delivery:
         """`plan` is for the `whole_chunks` of these boxes, or of all. Host threads decode them."""
         layout, is_gpu = self.layout, self.fetcher.device.is_gpu
         extent, start = column_of(self.slabs, "extent"), column_of(self.slabs, "start")
-        boxes = np.arange(len(extent)) if boxes is None else boxes
-        boxes = boxes[np.argsort(extent[boxes])]
-        extents, firsts = np.unique(extent[boxes], return_index=True)
-        edges, size = np.append(firsts, len(boxes)), layout.chunk_bytes
+        boxes, edges, extents = by_extent(
+            extent, np.arange(len(extent)) if boxes is None else boxes
+        )
+        size = layout.chunk_bytes
 
         def deliver(buffer: Buffer, parts: Parts) -> None:
             """Take the stored chunks out of the buffer, and pass the decoded ones back in."""

@@ -73,10 +73,8 @@ class Streamer:
         room = self.limit - reading_overhead(layout, self.device, self.limit)
         return windows_of(layout, selections, limits, self.fetcher.costs, room)
 
-    def stream(
-        self, selections: Iterable[Selection], room: int = 0
-    ) -> Generator[Array, None, None]:
-        return self.read(self.windows(selections, room), room)
+    def stream(self, selections: Iterable[Selection]) -> Generator[Array, None, None]:
+        return self.read(self.windows(selections))
 
     def read(self, windows: Iterator[Window], room: int = 0) -> Generator[Array, None, None]:
         self.fetcher.check_open()

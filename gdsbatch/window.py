@@ -1,10 +1,11 @@
 """Windows: consecutive keys whose reads are planned together."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future
 
 from gdsbatch.blocks import deliver_blocks, likely_requests
-from gdsbatch.coalesce import CostModel, Limits, Requests, coalesce
+from gdsbatch.coalesce import CostModel, Limits, Plan, Requests, coalesce
 from gdsbatch.counts import Counts
 from gdsbatch.delivery import Delivery, whole_chunks
 from gdsbatch.device import Array, Device
@@ -52,13 +53,22 @@ class Window:
         limits: Limits,
     ) -> None:
         self._layout, self.slabs, self.after = layout, slabs, after
+        self._neighbours, self._limits = before + after, limits
+        self._requests = sum(slab.requests for slab in slabs)
         self.nbytes = sum(slab.nbytes for slab in slabs)
-        self._plan = coalesce(_requests(layout, slabs), limits, _requests(layout, before + after))
-        if layout.fallback:
-            self.counts = Counts(len(slabs), len(slabs), self.nbytes)
-            return
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        """A window that is read by blocks, or from the cache, never needs it."""
+        spare = _requests(self._layout, self._neighbours)
+        return coalesce(_requests(self._layout, self.slabs), self._limits, spare)
+
+    @functools.cached_property
+    def counts(self) -> Counts:
+        if self._layout.fallback:
+            return Counts(len(self.slabs), len(self.slabs), self.nbytes)
         sizes = self._plan.transfers.size
-        self.counts = Counts(sum(slab.requests for slab in slabs), len(sizes), int(sizes.sum()))
+        return Counts(self._requests, len(sizes), int(sizes.sum()))
 
     def start(
         self, fetcher: Fetcher, flow: Flow, in_turn: Executor
@@ -72,7 +82,7 @@ class Window:
             arrays = [self._allocate(device, slab) for slab in self.slabs]
             # The pool hands out memory that kernels queued on this stream may still be using.
             allocated = device.mark()
-        fetcher.tally.add(self.counts if layout.fallback else Counts(self.counts.requests))
+        fetcher.tally.add(self.counts if layout.fallback else Counts(self._requests))
         filled = [pair for pair in zip(self.slabs, arrays, strict=True) if pair[0].box_count]
         if not filled:
             return arrays, []
@@ -115,7 +125,7 @@ def windows_of(
             window = Window(layout, taken, before, slabs[:1] or [slab], limits)
             yield window
             # A larger window pays while transfers are small, and wastes less of any guess.
-            if window.counts.bytes_read < enough * window.counts.transfers or layout.filters:
+            if layout.filters or window.counts.bytes_read < enough * window.counts.transfers:
                 target = min(target * _GROWTH, largest)
             before, cut = taken[-1:], 0
             nbytes, boxes = nbytes - window.nbytes, sum(each.box_count for each in slabs)

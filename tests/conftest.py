@@ -3,6 +3,7 @@
 GDSBATCH_REQUIRE_GPU and GDSBATCH_REQUIRE_DATA turn the matching skips into failures.
 """
 
+import multiprocessing
 import os
 import uuid
 from pathlib import Path
@@ -56,6 +57,14 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def children():
+    """Processes that start with the imports done. A process has only one fork server."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["recon.api", "numba", "h5py", "zarr", "pytest", "tests.truth"])
+    return context
 
 
 @pytest.fixture

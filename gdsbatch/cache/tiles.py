@@ -22,7 +22,7 @@ from gdsbatch.durable import TEMPORARY, draft_of, reserve, write_whole
 from gdsbatch.errors import StorageError
 from gdsbatch.layouts.base import Extents, File, Layout
 from gdsbatch.layouts.selection import Selection, select
-from gdsbatch.outputs.base import SliceMap
+from gdsbatch.outputs.base import file_per_slice
 from gdsbatch.sizes import MIB, format_size, round_up
 from gdsbatch.slab import column_of
 from gdsbatch.streamer import Streamer
@@ -154,11 +154,10 @@ class Tiles:
             path.unlink(missing_ok=True)
 
     def _write(self, numbers: list[int], paths: list[Path]) -> None:
-        source, tiled, slots = self._source, self._tiled, np.arange(len(paths))
+        source, tiled = self._source, self._tiled
         shape = tuple(tiled.chunks[axis] for axis in tiled.order)
-        places = SliceMap(
-            (len(paths), *shape), tiled.dtype, tuple(paths), slots, 0 * slots, 1, True
-        )
+        places = file_per_slice(paths, (len(paths), *shape), tiled.dtype)
+        places = dataclasses.replace(places, padded=True)
         tile = source.device.xp.zeros(shape, tiled.dtype)
 
         def publish() -> None:

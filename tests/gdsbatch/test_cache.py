@@ -3,7 +3,6 @@
 import errno
 import itertools
 import json
-import multiprocessing
 import os
 import signal
 import sys
@@ -42,13 +41,6 @@ def scan(tmp_path):
 @pytest.fixture(autouse=True)
 def on_disk_only(cache, monkeypatch):
     monkeypatch.setenv("GDSBATCH_CACHE_MEMORY", "0")
-
-
-@pytest.fixture(scope="module")
-def children():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["gdsbatch.array", "numba", "h5py", "pytest", "tests.truth"])
-    return context
 
 
 def read(path, wanted=ROWS, values=VALUES, each=lambda number: None, **options):

@@ -3,7 +3,6 @@
 import errno
 import itertools
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -45,14 +44,6 @@ def scan(original, tmp_path):
 @pytest.fixture(scope="module")
 def expected(original):
     return recon.reconstruct(original, **OPTIONS).volume
-
-
-@pytest.fixture(scope="module")
-def children():
-    """Processes that start with the imports done."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["recon.api", "numba", "h5py", "zarr", "pytest", "tests.truth"])
-    return context
 
 
 class Trigger:
