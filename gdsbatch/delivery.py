@@ -6,8 +6,9 @@ from concurrent.futures import Future
 import numpy as np
 
 from gdsbatch import scatter
-from gdsbatch.coalesce import Parts, Plan, Requests
+from gdsbatch.coalesce import Parts, Plan, Requests, repeat_counted
 from gdsbatch.codecs import DecodeError, decode
+from gdsbatch.codecs.chunkwise import ChunkKernel
 from gdsbatch.counts import Counts
 from gdsbatch.device import Array, address_of, to_numpy
 from gdsbatch.engines.base import Buffer
@@ -69,34 +70,60 @@ class Delivery:
         return self.fetcher.start(plan, deliver, self.flow)
 
     def start_decoding(self, plan: Plan, boxes: np.ndarray | None = None) -> list[Future[None]]:
-        """`plan` is for the `whole_chunks` of these boxes, or of all. Host threads decode them."""
-        layout, is_gpu = self.layout, self.fetcher.device.is_gpu
-        extent, start = column_of(self.slabs, "extent"), column_of(self.slabs, "start")
-        boxes, edges, extents = by_extent(
-            extent, np.arange(len(extent)) if boxes is None else boxes
-        )
-        size = layout.chunk_bytes
+        """`plan` is for the `whole_chunks` of these boxes, or of all."""
+        return self.fetcher.start(plan, _Decoding(self, boxes).deliver, self.flow)
 
-        def deliver(buffer: Buffer, parts: Parts) -> None:
-            """Take the stored chunks out of the buffer, and pass the decoded ones back in."""
-            stored = to_numpy(buffer.array[: int((parts.staged + parts.size).max())])
-            stored = stored if is_gpu else stored.copy()
-            together = min(buffer.size // size, len(parts.request))
-            decoded = np.empty(together * size, np.uint8) if is_gpu else buffer.array
-            for first in range(0, len(parts.request), together):
-                filled, sources = [], []
-                for place, part in enumerate(range(len(parts.request))[first : first + together]):
-                    request, at = parts.request[part], parts.staged[part]
-                    chunk = _decode(layout, extents[request], stored[at : at + parts.size[part]])
-                    decoded[place * size : (place + 1) * size] = chunk
-                    filled.append(boxes[edges[request] : edges[request + 1]])
-                    sources.append(buffer.address + place * size + start[filled[-1]])
-                if is_gpu:
-                    buffer.array[: len(decoded)].set(decoded)
-                self.copy(np.concatenate(filled), np.concatenate(sources))
-            self.fetcher.tally.add(Counts(decoded_on_host=size * len(parts.request)))
 
-        return self.fetcher.start(plan, deliver, self.flow)
+class _Decoding:
+    """What the GPU cannot decode goes to the host, which either copes or names the fault."""
+
+    def __init__(self, delivery: Delivery, boxes: np.ndarray | None) -> None:
+        self._delivery, self._layout = delivery, delivery.layout
+        self._kernel = ChunkKernel.of(delivery.layout, delivery.fetcher.device)
+        extent, self._start = (column_of(delivery.slabs, name) for name in ("extent", "start"))
+        boxes = np.arange(len(extent)) if boxes is None else boxes
+        self._boxes, self._edges, self._extents = by_extent(extent, boxes)
+        self._size = delivery.layout.chunk_bytes
+
+    def deliver(self, buffer: Buffer, parts: Parts) -> None:
+        is_left = np.ones(len(parts.request), bool)
+        if self._kernel:
+            is_filtered = self._layout.extents.skipped[self._extents[parts.request]] == 0
+            for group in self._groups(buffer, is_filtered):
+                is_sound = self._kernel.decode(buffer, parts.staged[group], parts.size[group])
+                sources = address_of(buffer.spare) + self._size * np.flatnonzero(is_sound)
+                self._copy(parts.request[group[is_sound]], sources)
+                is_left[group[is_sound]] = False
+        if is_left.any():
+            self._on_host(buffer, parts, is_left)
+        on_host, on_gpu = (self._size * int(each.sum()) for each in (is_left, ~is_left))
+        self._delivery.fetcher.tally.add(Counts(decoded_on_host=on_host, decoded_on_gpu=on_gpu))
+
+    def _groups(self, buffer: Buffer, is_taken: np.ndarray) -> list[np.ndarray]:
+        """These parts, in groups that fit a buffer once they are decoded."""
+        taken, together = np.flatnonzero(is_taken), buffer.size // self._size
+        return [taken[first : first + together] for first in range(0, len(taken), together)]
+
+    def _on_host(self, buffer: Buffer, parts: Parts, is_taken: np.ndarray) -> None:
+        """Take the stored chunks out of the buffer, and pass the decoded ones back in."""
+        size, is_gpu = self._size, buffer.device.is_gpu
+        stored = to_numpy(buffer.array[: int((parts.staged + parts.size).max())])
+        stored = stored if is_gpu else stored.copy()
+        for group in self._groups(buffer, is_taken):
+            room = buffer.array[: len(group) * size]
+            decoded = np.empty(len(room), np.uint8) if is_gpu else room
+            for part, chunk in zip(group, decoded.reshape(-1, size), strict=True):
+                data = stored[parts.staged[part] :][: parts.size[part]]
+                chunk[:] = _decode(self._layout, self._extents[parts.request[part]], data)
+            if is_gpu:
+                room.set(decoded)
+            self._copy(parts.request[group], buffer.address + size * np.arange(len(group)))
+
+    def _copy(self, requests: np.ndarray, sources: np.ndarray) -> None:
+        """Fill the boxes of these chunks, which lie decoded at those addresses."""
+        owner, rank = repeat_counted(self._edges[requests + 1] - self._edges[requests])
+        boxes = self._boxes[self._edges[requests][owner] + rank]
+        self._delivery.copy(boxes, sources[owner] + self._start[boxes])
 
 
 def _decode(layout: Layout, extent: int, data: np.ndarray) -> np.ndarray:

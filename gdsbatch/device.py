@@ -70,6 +70,13 @@ class Device:
                 _stream(self, priority=0).synchronize()
                 self.trim()
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Run work on a new stream of the GPU, beside whatever is queued, and wait for it."""
+        with self.xp.cuda.Stream(non_blocking=True, priority=-1):
+            yield
+            self.synchronize()
+
     def mark(self) -> Callable[[], None]:
         """Return a function that waits for the work queued so far on the current stream."""
         if not self.is_gpu:

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 
+from gdsbatch.codecs.chunkwise import ChunkKernel
 from gdsbatch.counts import Counts, Tally
 from gdsbatch.device import Array, Device
 from gdsbatch.fetcher import Fetcher, finish, staging_for
@@ -15,7 +16,7 @@ from gdsbatch.queue import Flow
 from gdsbatch.slab import Slab
 from gdsbatch.window import Window, is_decoded_whole, windows_of
 
-# Each staging buffer has a thread, and the host's decoders need many.
+# Each staging buffer has a thread, and decoding whole chunks needs many.
 _DECODERS = 16
 
 _Reading = tuple[deque[tuple[Slab, Array]], list[Future[None]]]
@@ -33,7 +34,7 @@ def reading_overhead(layout: Layout, device: Device, limit: int) -> int:
     """The part of a memory limit that reading takes for itself, leaving the rest for results."""
     size, count = _staging(layout, limit)
     if device.is_gpu:
-        return size * count * (2 if framing_of(layout) else 1)
+        return size * count * (2 if framing_of(layout) or ChunkKernel.of(layout, device) else 1)
     # On the CPU a filtered batch is held three times: staged, copied out, and decoded.
     return size * count * (3 if layout.filters else 1)
 

@@ -4,6 +4,9 @@ import h5py
 import numpy as np
 from hypothesis import strategies as st
 
+import gdsbatch
+from gdsbatch import to_numpy
+
 TYPES = [
     "u1",
     "i1",
@@ -47,3 +50,33 @@ def orthogonally(values, key):
     for axis, item in reversed(list(enumerate(key))):
         values = values[(slice(None),) * axis + (item,)]
     return values
+
+
+def counts(shape, dtype="u2", seed=0):
+    """Stretches of zeros, of a repeated pattern, of low counts and of pure noise."""
+    random = np.random.default_rng(seed)
+    size = int(np.prod(shape))
+    kinds = [0, np.arange(size) % 37, random.poisson(9, size), random.integers(0, 60000, size)]
+    values = np.choose(np.resize(random.integers(0, 4, 9).repeat(size // 9 + 1), size), kinds)
+    return (values % 2 if dtype == "?" else values).astype(dtype).reshape(shape)
+
+
+def check_keys(path, wanted, **options):
+    with h5py.File(path) as file:
+        whole = file["data"][...]
+    with gdsbatch.open(path, **options) as array:
+        assert array.engine != "h5py"
+        for key, got in zip(wanted, array.stream(wanted), strict=True):
+            expected = np.asarray(orthogonally(whole, key), array.dtype)
+            assert (got.shape, to_numpy(got).tobytes()) == (expected.shape, expected.tobytes())
+        return array.stats
+
+
+def with_chunk(path, values, codec, change):
+    """A file whose frame 2 is stored as `change` of its right bytes."""
+    with h5py.File(path, "w") as file:
+        dataset = file.create_dataset("data", data=values, chunks=(1, *values.shape[1:]), **codec)
+        mask, chunk = dataset.id.read_direct_chunk((2, 0, 0))
+        assert mask == 0
+        dataset.id.write_direct_chunk((2, 0, 0), bytes(change(bytearray(chunk))))
+    return path

@@ -5,18 +5,20 @@ GDSBATCH_REQUIRE_GPU and GDSBATCH_REQUIRE_DATA turn the matching skips into fail
 
 import multiprocessing
 import os
+import shutil
 import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gdsbatch import queue
+from gdsbatch import delivery, queue
 from gdsbatch.cache.recent import Recent
 from gdsbatch.device import choose_device, gpu_count
 from gdsbatch.engines import ENGINES
 from gdsbatch.engines.cufile import CufileEngine
 from gdsbatch.errors import InputError
+from tests import emulation
 from tests.doubles import CufileDouble, GatedEngine
 
 settings.register_profile(
@@ -57,6 +59,30 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("running a kernel on the CPU needs g++")
+    return emulation.build(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def decoder(request, monkeypatch):
+    """The device, with the kernels emulated on the CPU or not."""
+    monkeypatch.setenv("GDSBATCH_CACHE_MEMORY", "0")
+    if request.param == "emulated":
+        emulation.install(request.getfixturevalue("emulator"), monkeypatch)
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def whole_decodes(monkeypatch):
+    """The sizes of the chunks that the host decodes whole."""
+    sizes, decode = [], delivery.decode
+    monkeypatch.setattr("gdsbatch.delivery.decode", lambda *a: sizes.append(a[-1]) or decode(*a))
+    return sizes
 
 
 @pytest.fixture(scope="session")

@@ -1,61 +1,86 @@
-"""Running kernels/bitshuffle.cu on the CPU, so that a machine without a GPU still tests it.
+"""Running the codecs' kernels on the CPU, so that a machine without a GPU still tests them.
 
-A warp's 32 threads are coroutines, each of which runs alone from one `__syncwarp` to the next.
-Their order changes at every barrier, so that a missing one shows as wrong bytes.
+A block's threads are coroutines, each of which runs alone from one barrier to the next. Their order
+changes at every barrier, so that a missing one shows as wrong bytes.
 """
 
 import ctypes
 import subprocess
 import threading
+from contextlib import nullcontext
 from importlib import resources
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
-from gdsbatch.codecs import blockwise
+from gdsbatch.codecs import blockwise, blosc, chunkwise
 
+# Leaves out the `decoder` that uses only the host's libraries.
+with_kernels = pytest.mark.parametrize(
+    "decoder", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+
+_KERNELS = {"bitshuffle": ("walk", "decode", "encode"), "expand": ("decode",)}
 _BEFORE = """
 #include <cstring>
 #include <ucontext.h>
+#include <utility>
 #define __global__
-#define __device__ static
+#define __device__
 #define __shared__
-struct { unsigned x; } static threadIdx, blockIdx, blockDim = {32};
-static ucontext_t scheduler, lanes[32];
-static void __syncwarp() { swapcontext(&lanes[threadIdx.x], &scheduler); }
-static void atomicExch(int* to, int value) { *to = value; }
+#define __launch_bounds__(...)
+struct { unsigned x; } static threadIdx, blockIdx, blockDim;
+static ucontext_t scheduler, threads[512];
+static bool any, any_before;
+static void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
+static void __syncwarp() { __syncthreads(); }
+static bool __syncthreads_or(bool own) { any |= own; __syncthreads(); return any_before; }
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a < b ? b : a; }
+template <class T> void atomicExch(T* to, T value) { *to = value; }
+template <class T> void atomicMin(T* to, T value) { *to = min(*to, value); }
+template <class T> T atomicAdd(T* to, T value) { return std::exchange(*to, *to + value); }
+static unsigned __brev(unsigned bits) {
+    unsigned reversed = 0;
+    for (int n = 0; n < 32; ++n) reversed = reversed << 1 | (bits >> n & 1);
+    return reversed;
+}
 extern "C" { unsigned long long shared[8192]; }
 """
 _AFTER = """
-static long long* a;
-static bool is_walk, ended[32];
-static char stacks[32][1 << 16];
-static void lane() {
-    if (is_walk) walk((byte*)a[0], (long long*)a[1], a[2], (long long*)a[3], a[4], a[5], a[6]);
-    else decode((byte*)a[0], (long long*)a[1], (byte*)a[2], (int*)a[3], a[4], a[5]);
-    ended[threadIdx.x] = true;
+static long long* arguments;
+static void (*kernel)();
+static bool ended[512];
+static char stacks[512][1 << 16];
+template <class... T, size_t... N> void call(void (*function)(T...), std::index_sequence<N...>) {
+    function((T)arguments[N]...);
 }
-// Returns 1 if a warp's threads part ways at a barrier, and 2 if shared memory is overrun.
-extern "C" int run(bool walks, int blocks, int shared_bytes, long long* arguments) {
-    static unsigned turn;
-    is_walk = walks, a = arguments;
+template <class... T> void call(void (*function)(T...)) {
+    call(function, std::index_sequence_for<T...>());
+}
+static void thread() { kernel(), ended[threadIdx.x] = true; }
+// Returns 1 if a block's threads part ways at a barrier, and 2 if shared memory is overrun.
+extern "C" int run(void (*chosen)(), int blocks, int count, int shared_bytes, long long* given) {
+    static unsigned order;
+    kernel = chosen, arguments = given, blockDim.x = count;
     for (blockIdx.x = 0; blockIdx.x < (unsigned)blocks; ++blockIdx.x) {
         memset(shared, 0xA5, sizeof shared);
-        for (int n = 0; n < 32; ++n) {
-            getcontext(&lanes[n]);
-            lanes[n].uc_stack = {stacks[n], 0, sizeof stacks[n]};
-            lanes[n].uc_link = &scheduler;
-            makecontext(&lanes[n], lane, 0);
+        for (int n = 0; n < count; ++n) {
+            getcontext(&threads[n]);
+            threads[n].uc_stack = {stacks[n], 0, sizeof stacks[n]};
+            threads[n].uc_link = &scheduler;
+            makecontext(&threads[n], thread, 0);
             ended[n] = false;
         }
-        for (int left = 32; left;) {
-            turn = turn * 5 + 7;
-            for (int n = 0; n < 32; ++n) {
-                threadIdx.x = n ^ (turn & 31);
-                swapcontext(&scheduler, &lanes[threadIdx.x]);
+        for (int left = count; left; any_before = std::exchange(any, false)) {
+            order = order * 5 + 7;
+            for (int n = 0; n < count; ++n) {
+                threadIdx.x = n ^ order % count;
+                swapcontext(&scheduler, &threads[threadIdx.x]);
                 left -= ended[threadIdx.x];
             }
-            if (left % 32) return 1;
+            if (left % count) return 1;
         }
         for (unsigned n = shared_bytes; n < sizeof shared; ++n)
             if (((byte*)shared)[n] != 0xA5) return 2;
@@ -63,35 +88,49 @@ extern "C" int run(bool walks, int blocks, int shared_bytes, long long* argument
     return 0;
 }
 """
+_GPU = SimpleNamespace(is_gpu=True, xp=np, put=np.asarray, aside=nullcontext)
 
 
 def build(folder, *flags):
-    kernels = resources.files("gdsbatch.kernels").joinpath("bitshuffle.cu").read_text()
-    (folder / "emulated.cpp").write_text(_BEFORE + kernels + _AFTER)
-    command = ["g++", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC", *flags, "emulated.cpp"]
-    subprocess.run([*command, "-o", "emulated.so"], cwd=folder, check=True)
-    return ctypes.CDLL(str(folder / "emulated.so"))
+    """A library for each file of kernels."""
+    libraries = {}
+    for file, names in _KERNELS.items():
+        kernels = resources.files("gdsbatch.kernels").joinpath(f"{file}.cu").read_text()
+        entries = "".join(f'extern "C" void call_{n}() {{ call({n}); }}\n' for n in names)
+        (folder / f"{file}.cpp").write_text(_BEFORE + kernels + _AFTER + entries)
+        command = ["g++", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", *flags, f"{file}.cpp"]
+        subprocess.run([*command, "-o", f"{file}.so"], cwd=folder, check=True)
+        libraries[f"{file}.cu"] = ctypes.CDLL(str(folder / f"{file}.so"))
+    return libraries
 
 
-def install(library, monkeypatch):
-    """Send the CPU's blocks through the code that launches kernels."""
-    lock, gpu = threading.Lock(), SimpleNamespace(is_gpu=True, xp=np)
+def _as_on_a_gpu(function):
+    def call(first, buffer, *rest):
+        staged = SimpleNamespace(device=_GPU, array=buffer.array, spare=buffer.spare)
+        return function(first, staged, *rest)
+
+    return call
+
+
+def install(libraries, monkeypatch):
+    """Send the CPU's chunks through the code that launches kernels."""
+    lock, kernels = threading.Lock(), chunkwise.ChunkKernel
 
     def launch(package, kernel, grid, block, *arguments, shared=0):
-        assert block == (32,)
         assert shared <= 48 << 10
         assert all(type(each) is int or each.flags.c_contiguous for each in arguments)
         values = np.array([each if type(each) is int else each.ctypes.data for each in arguments])
+        file, name = kernel.split(":")
         with lock:
-            assert library.run(kernel.endswith("walk"), *grid, shared, values.ctypes) == 0
+            entry = getattr(libraries[file], f"call_{name}")
+            assert libraries[file].run(entry, *grid, *block, shared, values.ctypes) == 0
 
-    def as_on_a_gpu(function):
-        def call(framing, buffer, *rest):
-            staged = SimpleNamespace(device=gpu, array=buffer.array, spare=buffer.spare)
-            return function(framing, staged, *rest)
-
-        return call
-
-    monkeypatch.setattr(blockwise, "launch", launch)
+    for module in (blockwise, blosc, chunkwise):
+        monkeypatch.setattr(module, "launch", launch)
     for name in ("walk_blocks", "decode_blocks"):
-        monkeypatch.setattr(f"gdsbatch.blocks.{name}", as_on_a_gpu(getattr(blockwise, name)))
+        monkeypatch.setattr(f"gdsbatch.blocks.{name}", _as_on_a_gpu(getattr(blockwise, name)))
+    # With fewer threads it is quicker, and a small chunk still takes several rounds.
+    monkeypatch.setattr(chunkwise, "_THREADS", 32)
+    monkeypatch.setattr(kernels, "decode", _as_on_a_gpu(kernels.decode))
+    chooser = SimpleNamespace(of=lambda layout, _: kernels.of(layout, _GPU))
+    monkeypatch.setattr("gdsbatch.delivery.ChunkKernel", chooser)

@@ -1,12 +1,22 @@
 """Blosc, in which compressed volumes are written. Each chunk's header says how to decode it."""
 
+import struct
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from gdsbatch.device import Array, device_of, to_numpy
+from gdsbatch.kernels import blocks_for, launch
+from gdsbatch.sizes import KIB
+
 HEADER = 16
 LARGEST = (1 << 31) - 1 - HEADER
+
+# The versions of the format and of LZ4's, flags, and the sizes of an element, the values, a block
+# and the chunk. The flags say LZ4, blocks that are not split, and a bit shuffle.
+_FIELDS, _VERSIONS, _FLAGS = struct.Struct("<4B3I"), (2, 1), 1 << 5 | 1 << 4 | 1 << 2
+_BLOCK = 16 * KIB
 
 
 def stated_length(header: bytes | memoryview) -> int:
@@ -43,3 +53,20 @@ def encode(values: np.ndarray, out: np.ndarray) -> int:
         out=out,
     )
     return len(encoded)
+
+
+def encode_on_gpu(values: Array) -> Array | None:
+    """The chunk, on the GPU. None for values that take Zstd, or that would grow."""
+    if settings(values.dtype)["cname"] != "lz4":
+        return None
+    xp, total, blocks = device_of(values).xp, values.nbytes, blocks_for(values.nbytes, _BLOCK)
+    chunk = xp.empty(HEADER + 8 * blocks + total, np.uint8)
+    used = xp.full(1, HEADER + 4 * blocks, np.uint32)
+    arguments = values, chunk, used, total, values.itemsize, _BLOCK
+    shared = 2 * _BLOCK + _BLOCK // 255 + 16
+    launch("gdsbatch.kernels", "bitshuffle.cu:encode", (blocks,), (32,), *arguments, shared=shared)
+    if (length := int(to_numpy(used)[0])) > HEADER + total:
+        return None
+    header = _FIELDS.pack(*_VERSIONS, _FLAGS, values.itemsize, total, min(total, _BLOCK), length)
+    chunk[:HEADER] = xp.asarray(np.frombuffer(header, np.uint8))
+    return chunk[:length]

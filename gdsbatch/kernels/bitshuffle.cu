@@ -1,5 +1,5 @@
-// Finds and decodes the blocks of bitshuffle-LZ4 chunks in a staging buffer. The stored bytes may
-// be anything: every length is checked before it is used, and every loop uses up input.
+// Finds, decodes and encodes bitshuffle-LZ4 blocks. Stored bytes may be anything: every length is
+// checked before it is used, and every loop uses up input.
 
 typedef unsigned char byte;
 typedef unsigned long long word;
@@ -119,4 +119,79 @@ extern "C" __global__ void decode(
     __syncwarp();
     for (int n = lane; n < size / 8; n += 32) ((word*)target)[n] = ((const word*)other)[n];
     for (int k = lane; k < leftover; k += 32) target[size + k] = source[length + k];
+}
+
+// Appends literals and then a match, unless that has no length.
+__device__ void append(byte* out, int& at, const byte* literals, int count, int back, int match) {
+    auto put = [&](int value) {
+        if (threadIdx.x == 0) out[at] = value;
+        ++at;
+    };
+    auto extend = [&](int number) {
+        for (number -= 15; number >= 0; number -= 255) put(min(number, 255));
+    };
+    put(min(count, 15) << 4 | (match ? min(match - 4, 15) : 0));
+    extend(count);
+    for (int k = threadIdx.x; k < count; k += 32) out[at + k] = literals[k];
+    at += count;
+    if (!match) return;
+    put(back & 255), put(back >> 8);
+    extend(match - 4);
+}
+
+// What compresses in bit planes is a stretch that is constant, or that repeats the plane before.
+// Those two are all that is looked for, four bytes at a time. Returns the length.
+__device__ int compress(const byte* planes, int size, int plane, byte* out) {
+    const unsigned* words = (const unsigned*)planes;
+    // LZ4 allows no match in the last 12 bytes.
+    const int end = size / 4 - 3, above = max(plane / 4, 1);
+    int at = 0, done = 0;
+    for (int first = 1; first < end; ++first) {
+        const int back = words[first] == words[first - 1] ? 1 : above;
+        int stop = first;
+        while (back <= first && stop < end && words[stop] == words[stop - back]) ++stop;
+        if (stop == first) continue;
+        append(out, at, planes + done, 4 * first - done, 4 * back, 4 * (stop - first));
+        done = 4 * stop, first = stop - 1;
+    }
+    append(out, at, planes + done, size - done, 0, 0);
+    return at;
+}
+
+// Makes all of a Blosc chunk but its header: a table of the blocks' places, and the blocks, in the
+// order in which they are finished. Each is a little-endian length and then its bytes, which are
+// the planes themselves if LZ4 gained nothing. `used` begins as the end of the table.
+// A block of one warp takes `block` bytes of `values`. Shared memory is as for `decode`.
+extern "C" __global__ void encode(
+    const byte* values, byte* chunk, unsigned* used, long long total, long long item_size,
+    long long block) {
+    extern __shared__ word shared[];
+    const int lane = threadIdx.x, item = item_size, size = min(block, total - blockIdx.x * block);
+    const int plane = size / (8 * item);
+    const byte* source = values + blockIdx.x * block;
+    byte* planes = (byte*)shared;
+    byte* other = planes + block;
+
+    // Blosc does not shuffle a block of other than a multiple of 8 elements.
+    if (size % (8 * item)) {
+        for (int k = lane; k < size; k += 32) planes[k] = source[k];
+    } else {
+        for (int n = lane; n < size / 8; n += 32) {
+            const int group = n / item, b = n - group * item;
+            word bits = 0;
+#pragma unroll
+            for (int k = 0; k < 8; ++k) bits |= (word)source[(8 * group + k) * item + b] << 8 * k;
+            bits = transposed(bits);
+#pragma unroll
+            for (int k = 0; k < 8; ++k) planes[(8 * b + k) * plane + group] = bits >> 8 * k;
+        }
+    }
+    __syncwarp();
+    const int length = min(compress(planes, size, plane, other), size);
+    unsigned* place = (unsigned*)(chunk + 16) + blockIdx.x;
+    if (lane == 0) *place = atomicAdd(used, 4u + length);
+    __syncwarp();
+    byte* target = chunk + *place;
+    if (lane < 4) target[lane] = length >> 8 * lane;
+    for (int k = lane; k < length; k += 32) target[4 + k] = (length < size ? other : planes)[k];
 }

@@ -64,8 +64,8 @@ class SliceMap:
     header: bytes = b""
     # The next level of a pyramid, whose slices are half as high and wide.
     coarser: "SliceMap | None" = None
-    # Compresses a slice into some bytes, and gives its length. Each slice's file is then made anew.
-    encode: Callable[[np.ndarray, np.ndarray], int] | None = None
+    # Each slice is a Blosc chunk, in a file that is made anew when it is written.
+    is_compressed: bool = False
 
     @property
     def slice_bytes(self) -> int:

@@ -82,7 +82,7 @@ class OmeZarrFormat(Format):
             folder = path / str(number)
             folder.mkdir()
             write_whole(folder / _METADATA, json.dumps(array.metadata.to_dict()).encode())
-            for each in () if level.encode else level.paths:
+            for each in () if level.is_compressed else level.paths:
                 reserve(each, level.slice_bytes)
             sync(folder)
 
@@ -134,7 +134,7 @@ class BloscZarrFormat(OmeZarrFormat):
     def places(self, path: Path, volume: Description) -> SliceMap:
         places = None
         for level in reversed(super().places(path, volume).levels()):
-            places = dataclasses.replace(level, coarser=places, encode=blosc.encode)
+            places = dataclasses.replace(level, coarser=places, is_compressed=True)
         assert places
         return places
 

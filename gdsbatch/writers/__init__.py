@@ -11,6 +11,6 @@ def attach(
     places: SliceMap, device: Device, engine: str, staging: int, share: Share | None = None
 ) -> Writer:
     """A writer that holds at most `staging` bytes, if that is `least_staging` or more."""
-    if places.encode:
-        return CompressingWriter(places, device, staging, share)
+    if places.is_compressed:
+        return CompressingWriter(places, staging, share)
     return PlainWriter(places, device, engine, staging, share)

@@ -1,4 +1,4 @@
-"""Writing each slice as a compressed file of its own, which host threads encode.
+"""Writing each slice as a compressed file of its own, encoded on the GPU or by host threads.
 
 A file is written under another name and renamed once it is durable. Two processes may be given
 one slice, and a mixture of their encodings would be neither's.
@@ -7,11 +7,11 @@ one slice, and a mixture of their encodings would be neither's.
 import functools
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
-from gdsbatch.device import CPU, Array, Device, cpu_count
+from gdsbatch.codecs import blosc
+from gdsbatch.device import CPU, Array, cpu_count, device_of
 from gdsbatch.durable import draft_of, sync
 from gdsbatch.engines.base import Buffer
 from gdsbatch.errors import StorageError, reported_as
@@ -33,13 +33,13 @@ _WAITING = 8
 
 
 class CompressingWriter(Writer):
-    """A staging buffer has the slice in its `spare`, and is filled with the encoding."""
+    """Its staging is on the host, since only the encoder knows a file's length."""
 
-    def __init__(self, places: SliceMap, device: Device, staging: int, share: Share | None) -> None:
+    def __init__(self, places: SliceMap, staging: int, share: Share | None) -> None:
         pair = least_staging(places.slice_bytes)
         count = min(max(min(staging, MOST_STAGING) // pair, 1), cpu_count() + _WAITING)
         super().__init__(Client("posix", write=True), CPU, pair // 2, count, share)
-        self._places, self._device = places, device
+        self._places = places
         self._counting = threading.Lock()
 
     def _stage(self, handed: Handed, slices: Array) -> None:
@@ -48,20 +48,15 @@ class CompressingWriter(Writer):
             for index, image in zip(handed.slices, slices, strict=True):
                 path, buffer = places.paths[index], self._staging.acquire()
                 try:
-                    values = buffer.spare[: image.nbytes].view(image.dtype)
-                    if self._device.is_gpu:
-                        image.reshape(-1).get(out=values)
-                    else:
-                        values[:] = image.reshape(-1)
+                    encoded = _snapshot(image.reshape(-1), buffer)
                 except BaseException:
                     self._staging.release(buffer)
                     raise
                 handed.paths.add(path.parent)
-                self._send(handed, buffer, functools.partial(self._replace, path, buffer, values))
+                self._send(handed, buffer, functools.partial(self._replace, path, buffer, encoded))
 
-    def _replace(self, path: Path, buffer: Buffer, values: np.ndarray) -> None:
-        assert self._places.encode
-        size, draft = self._places.encode(values, buffer.array), draft_of(path)
+    def _replace(self, path: Path, buffer: Buffer, encoded: Callable[[], int]) -> None:
+        size, draft = encoded(), draft_of(path)
         padded, step = round_up(size), self.engine.largest
         cuts = [(at, min(step, padded - at)) for at in range(0, padded, step)]
         with reported_as(StorageError, f"write {path}"):
@@ -76,3 +71,16 @@ class CompressingWriter(Writer):
                 draft.unlink(missing_ok=True)
         with self._counting:
             self.bytes_written += padded
+
+
+def _snapshot(values: Array, buffer: Buffer) -> Callable[[], int]:
+    """Take a slice. Once the function returned is called, so many bytes of the buffer encode it."""
+    plain = buffer.spare[: values.nbytes].view(values.dtype)
+    if not device_of(values).is_gpu:
+        plain[:] = values
+    elif (chunk := blosc.encode_on_gpu(values)) is None:
+        values.get(out=plain)
+    else:
+        length = len(chunk.get(out=buffer.array[: len(chunk)]))
+        return lambda: length
+    return functools.partial(blosc.encode, plain, buffer.array)

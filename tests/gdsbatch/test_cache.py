@@ -61,10 +61,10 @@ def sources():
 
 def test_a_scan_over_the_limit_is_decoded_once_and_then_never(scan, route, cache):
     first = read(scan, **route)
-    assert first.decoded_on_host == VALUES.nbytes
+    assert first.decoded_on_host + first.decoded_on_gpu == VALUES.nbytes
     assert VALUES.nbytes <= first.bytes_cached <= held(cache) < 1.1 * VALUES.nbytes
     later = read(scan, [np.s_[:, 77]], **route)
-    assert (later.decoded_on_host, later.bytes_cached) == (0, 0)
+    assert (later.decoded_on_host, later.decoded_on_gpu, later.bytes_cached) == (0, 0, 0)
     assert later.transfers <= SHAPE[0] / 2
     assert later.bytes_read < VALUES.nbytes / 30
 

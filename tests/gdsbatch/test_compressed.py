@@ -1,7 +1,6 @@
 """Compressed HDF5 chunks, against h5py and hdf5plugin."""
 
 import os
-import shutil
 import struct
 
 import h5py
@@ -12,9 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gdsbatch
-from gdsbatch import StorageError, delivery, to_numpy
-from tests import emulation
-from tests.arrays import TYPES, keys, orthogonally, stored
+from gdsbatch import StorageError, to_numpy
+from tests.arrays import TYPES, check_keys, counts, keys, stored, with_chunk
 
 CODECS = {
     "bitshuffle-lz4": hdf5plugin.Bitshuffle(),
@@ -35,56 +33,12 @@ CODECS = {
 BITSHUFFLE = CODECS["bitshuffle-lz4"]
 
 
-@pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
-    if not shutil.which("g++"):
-        pytest.skip("running a kernel on the CPU needs g++")
-    return emulation.build(tmp_path_factory.mktemp("emulator"))
-
-
-@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def decoder(request, monkeypatch):
-    """The device, with the kernels emulated on the CPU or not."""
-    monkeypatch.setenv("GDSBATCH_CACHE_MEMORY", "0")
-    if request.param == "emulated":
-        emulation.install(request.getfixturevalue("emulator"), monkeypatch)
-    return "cuda" if request.param == "cuda" else "cpu"
-
-
-@pytest.fixture
-def whole_decodes(monkeypatch):
-    """The sizes of the chunks that the host decodes whole."""
-    sizes, decode = [], delivery.decode
-    monkeypatch.setattr("gdsbatch.delivery.decode", lambda *a: sizes.append(a[-1]) or decode(*a))
-    return sizes
-
-
-def counts(shape, dtype="u2", seed=0):
-    """Stretches of zeros, of a repeated pattern, of low counts and of pure noise."""
-    random = np.random.default_rng(seed)
-    size = int(np.prod(shape))
-    kinds = [0, np.arange(size) % 37, random.poisson(9, size), random.integers(0, 60000, size)]
-    values = np.choose(np.resize(random.integers(0, 4, 9).repeat(size // 9 + 1), size), kinds)
-    return (values % 2 if dtype == "?" else values).astype(dtype).reshape(shape)
-
-
 @st.composite
 def chunked(draw):
     shape = draw(st.lists(st.integers(1, 7), min_size=1, max_size=4))
     shape[-1] *= draw(st.sampled_from([1, 7, 130]))
     chunks = draw(st.tuples(*(st.integers(-(-n // 3), n) for n in shape)))
     return tuple(shape), chunks, draw(st.sampled_from(TYPES))
-
-
-def check_keys(path, wanted, **options):
-    with h5py.File(path) as file:
-        whole = file["data"][...]
-    with gdsbatch.open(path, **options) as array:
-        assert array.engine != "h5py"
-        for key, got in zip(wanted, array.stream(wanted), strict=True):
-            expected = np.asarray(orthogonally(whole, key), array.dtype)
-            assert (got.shape, to_numpy(got).tobytes()) == (expected.shape, expected.tobytes())
-        return array.stats
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -204,16 +158,6 @@ def test_a_virtual_dataset_of_bitshuffle_files_is_read_by_blocks(tmp_path, devic
     assert not whole_decodes
 
 
-def with_chunk(path, values, codec, change):
-    """A file whose frame 2 is stored as `change` of its right bytes."""
-    with h5py.File(path, "w") as file:
-        dataset = file.create_dataset("data", data=values, chunks=(1, *values.shape[1:]), **codec)
-        mask, chunk = dataset.id.read_direct_chunk((2, 0, 0))
-        assert mask == 0
-        dataset.id.write_direct_chunk((2, 0, 0), bytes(change(bytearray(chunk))))
-    return path
-
-
 def patched(at, form, change):
     def patch(chunk):
         struct.pack_into(form, chunk, at, change(struct.unpack_from(form, chunk, at)[0]))
@@ -247,29 +191,32 @@ def test_broken_framing_names_the_file_and_frame(tmp_path, decoder, change):
 
 
 @pytest.mark.parametrize("codec", CODECS)
-def test_a_chunk_cut_short_is_an_error_in_every_codec(tmp_path, codec):
+def test_a_chunk_cut_short_is_an_error_in_every_codec(tmp_path, decoder, codec):
     values = counts((4, 9, 1001)) // 4000
     path = with_chunk(tmp_path / "a.h5", values, CODECS[codec], lambda c: c[: len(c) * 2 // 3])
-    with gdsbatch.open(path, device="cpu") as array, pytest.raises(StorageError, match="frame 2"):
+    with gdsbatch.open(path, device=decoder) as array, pytest.raises(StorageError, match="frame 2"):
         array[...]
 
 
 @pytest.mark.parametrize("codec", ["gzip", "bzip2", "fletcher32", "bitshuffle-checked"])
-def test_a_changed_value_fails_a_stored_checksum(tmp_path, device, codec):
+def test_a_changed_value_fails_a_stored_checksum(tmp_path, decoder, codec):
     values = counts((4, 9, 1001))
     path = with_chunk(tmp_path / "a.h5", values, CODECS[codec], patched(900, "B", lambda b: b ^ 4))
     with h5py.File(path) as file:
         offset = file["data"].id.get_chunk_info(2).byte_offset
     message = f"a.h5.*frame 2 at offset {offset} is damaged"
-    with gdsbatch.open(path, device=device) as array, pytest.raises(StorageError, match=message):
+    with gdsbatch.open(path, device=decoder) as array, pytest.raises(StorageError, match=message):
         array[...]
 
 
-def test_seeded_corruption_gives_the_librarys_values_or_an_error(tmp_path, decoder):
+@pytest.mark.parametrize(
+    "codec",
+    [hdf5plugin.Bitshuffle(nelems=512), CODECS["lz4"], CODECS["gzip-shuffled"]],
+    ids=["bitshuffle", "lz4", "gzip"],
+)
+def test_seeded_corruption_gives_the_librarys_values_or_an_error(tmp_path, decoder, codec):
     values, random = counts((3, 5, 1001)) // 999, np.random.default_rng(0)
-    path = stored(
-        tmp_path / "a.h5", values, chunks=(1, 5, 1001), **hdf5plugin.Bitshuffle(nelems=512)
-    )
+    path = stored(tmp_path / "a.h5", values, chunks=(1, 5, 1001), **codec)
     with h5py.File(path) as file:
         chunk = file["data"].id.get_chunk_info(1)
     sound, refused = path.read_bytes(), 0
@@ -288,4 +235,5 @@ def test_seeded_corruption_gives_the_librarys_values_or_an_error(tmp_path, decod
         # The library trusts the framing, so it is given only what has been found sound.
         with h5py.File(path) as file:
             np.testing.assert_array_equal(got, file["data"][...])
-    assert 5 < refused < 95
+    # Only gzip has a checksum.
+    assert 5 < refused < 95 or ("shuffle" in codec and refused > 90)

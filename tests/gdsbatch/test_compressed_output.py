@@ -4,19 +4,24 @@ import errno
 import os
 import threading
 
+import numcodecs
 import numpy as np
 import pytest
 import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from ome_zarr_models.v05 import Image
 
 import gdsbatch
 from gdsbatch import InputError, StorageError, to_numpy
+from gdsbatch.codecs import blosc
 from gdsbatch.device import CPU, choose_device
 from gdsbatch.output import Output
 from gdsbatch.outputs.base import Description
 from gdsbatch.writers import attach
 from gdsbatch.writers.base import Share
-from tests.arrays import noise
+from tests.arrays import counts, noise
+from tests.emulation import with_kernels
 from tests.truth import read_volume
 
 
@@ -46,11 +51,39 @@ def test_every_level_equals_the_uncompressed_one(tmp_path, device, shape, dtype)
     assert shape[1] == 1 or size_of(packed) < 0.6 * size_of(plain)
 
 
-def test_values_that_do_not_compress_and_slices_never_written(tmp_path):
-    values = np.random.default_rng(0).integers(0, 256, (3, 64, 64), "u1")
+@settings(max_examples=25)
+@given(
+    dtype=st.sampled_from(["u2", "f2", "f4", "f8"]),
+    count=st.sampled_from([100, 4096, 8192, 8200, 20001]),
+    kind=st.integers(0, 9),
+)
+@with_kernels
+def test_the_kernel_makes_chunks_that_blosc_decodes(decoder, dtype, count, kind):
+    values = (counts(count, seed=kind) % 2000 // 3**kind).astype(dtype)
+    chunk = to_numpy(blosc.encode_on_gpu(choose_device(decoder).put(values[: count // 8 * 8])))
+    assert numcodecs.Blosc().decode(chunk) == values[: count // 8 * 8].tobytes()
+    values[: count // 2] = 0
+    chunk = to_numpy(blosc.encode_on_gpu(choose_device(decoder).put(values)))
+    assert numcodecs.Blosc().decode(chunk) == values.tobytes()
+
+
+@with_kernels
+@pytest.mark.parametrize("dtype", ["u2", "f2", "f4"])
+def test_the_kernel_compresses_a_noisy_slice_about_as_well_as_blosc(decoder, dtype):
+    inside = np.hypot(*np.ogrid[-128:128, -128:128]) < 100
+    values = 0.02 * inside + np.random.default_rng(0).normal(0, 3e-4, inside.shape)
+    values = (values * 1e5 + 999 if dtype == "u2" else values).astype(dtype).reshape(-1)
+    chunk = blosc.encode_on_gpu(choose_device(decoder).put(values))
+    assert len(chunk) < 1.1 * blosc.encode(values, np.empty(values.nbytes + blosc.HEADER, "u1"))
+
+
+def test_values_that_do_not_compress_and_slices_never_written(tmp_path, device):
+    values = np.random.default_rng(0).integers(0, 1 << 16, (3, 64, 64), "u2")
     with (
         pytest.warns(UserWarning, match="never written"),
-        gdsbatch.create(tmp_path / "a.zarr", values.shape, "u1", compress=True) as volume,
+        gdsbatch.create(
+            tmp_path / "a.zarr", values.shape, "u2", compress=True, device=device
+        ) as volume,
     ):
         volume[0] = 7
         volume[:2] = values[:2]

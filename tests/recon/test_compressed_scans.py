@@ -38,7 +38,8 @@ def test_bitshuffle_is_decoded_by_rows_where_it_is_used(scans, expected, tmp_pat
     result = recon.reconstruct(scans["bitshuffle"], tmp_path / "a.h5", device=device, **OPTIONS)
     assert relative_error(read_volume(tmp_path / "a.h5"), expected) < 1e-5
     here, there = (result.decoded_on_host, result.decoded_on_gpu)[:: 1 if device == "cpu" else -1]
-    assert DECODED <= here < 1.3 * DECODED
+    # A block of 16 rows is decoded for both windows that it reaches into.
+    assert DECODED <= here < 1.5 * DECODED
     assert (there, result.bytes_cached, cache.exists()) == (0, 0, False)
 
 
@@ -46,13 +47,14 @@ def test_gzip_is_decoded_once_for_a_job_and_later_commands(scans, expected, tmp_
     options = OPTIONS | {"device": device}
     result = recon.reconstruct(scans["gzip"], tmp_path / "a.h5", **options)
     assert relative_error(read_volume(tmp_path / "a.h5"), expected) < 1e-5
-    assert result.decoded_on_host == DECODED <= result.bytes_cached
-    assert "on the host" in result.summary()
+    place = "host" if device == "cpu" else "GPU"
+    assert result.decoded_on_host + result.decoded_on_gpu == DECODED <= result.bytes_cached
+    assert f"decoded 25MiB on the {place}" in result.summary()
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     later = run(
         "recon", "run", scans["gzip"], "-o", tmp_path / "b.h5", "--slices=300:302", "--json", *flags
     )
-    assert json.loads(later.stdout)["decoded_on_host"] == 0
+    assert json.loads(later.stdout)[f"decoded_on_{place.lower()}"] == 0
     assert relative_error(read_volume(tmp_path / "b.h5"), expected[300:302]) < 1e-5
 
 
