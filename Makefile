@@ -7,7 +7,7 @@ GPU := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 comma := ,
 needs = $(if $(filter .venv/bin,$(BIN)),.venv/has-$(1)-$(GPU))
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu performance lint
 .PRECIOUS: .venv/has-%-$(GPU)
 
 demo: $(call needs,plot)
@@ -21,6 +21,10 @@ test: $(call needs,test)
 
 test-gpu: $(call needs,test)
 	GDSBATCH_REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
+
+# FOLDER is on the storage to measure.
+performance: test-gpu
+	$(BIN)/python -m benchmarks --write $(if $(FOLDER),--folder "$(FOLDER)")
 
 lint: $(call needs,test) $(call needs,lint)
 	$(BIN)/ruff check .

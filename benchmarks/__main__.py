@@ -1,31 +1,52 @@
-"""Each result is a line of JSON, in which a list of times is [median, least, greatest]."""
+"""Each result is a line of JSON, in which a list of samples is [median, least, greatest]."""
 
 import functools
 import os
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from benchmarks import compressed, host, jobs, kernels, looking, queueing, sharing, transfers
-from benchmarks.common import say
-from gdsbatch.device import choose_device
+from benchmarks import (
+    chasing,
+    compressed,
+    host,
+    jobs,
+    kernels,
+    looking,
+    queueing,
+    sharing,
+    transfers,
+)
+from benchmarks.common import log, results
+from benchmarks.page import write_section
+from gdsbatch.device import choose_device, cpu_count
 from gdsbatch.support import gds_mode
 
-IN_MEMORY = {
+Benchmark = Callable[[Path, int], None]
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+
+ON_THE_CPU: dict[str, Benchmark] = {
     "host": host.host,
-    "P-kernel": kernels.p_kernel,
-    "C-kernel": kernels.c_kernel,
-    "corrections": looking.corrections,
-}
-ON_DISK = {
     "CPU-workers": sharing.cpu_workers,
     "adaptation": queueing.adaptation,
     "fairness": queueing.fairness,
+}
+# In an order that makes each workload's file once.
+ON_THE_GPU: dict[str, Benchmark] = {
+    "P-kernel": kernels.p_kernel,
+    "C-kernel": kernels.c_kernel,
+    "corrections": looking.corrections,
     "decoding": compressed.decoding,
-    "S-compressed": compressed.streaming,
     "batch": sharing.batch,
-    "S": transfers.streaming,
     "W": transfers.writing,
+    "S-compressed": compressed.streaming,
+    "sizes": transfers.request_sizes,
+    "S": transfers.streaming,
+    "chasing": chasing.chasing,
+    "P": jobs.parallel_on_disk,
+    "P-forms": jobs.parallel_forms,
     "P-tmpfs": jobs.parallel_in_memory,
     "P-compressed": compressed.parallel,
     "P-fairness": queueing.fairness_on_disk,
@@ -35,41 +56,36 @@ ON_DISK = {
     "C": jobs.cone_on_disk,
     "C-stop": functools.partial(sharing.stopping, "C"),
 }
-# These use the GPU if there is one, or never do.
-WITHOUT_GPU = {
-    "host",
-    "CPU-workers",
-    "adaptation",
-    "fairness",
-    "P-fairness",
-    "decoding",
-    "S-compressed",
-    "P-compressed",
-}
-NAMES = [*IN_MEMORY, *jobs.P_CASES, *ON_DISK]
+BENCHMARKS = ON_THE_CPU | ON_THE_GPU
+
+
+def _machine(name: str, folder: Path) -> str:
+    if name in ON_THE_CPU:
+        return f"{cpu_count()} CPU cores"
+    device = choose_device("cuda")
+    card = device.xp.cuda.runtime.getDeviceProperties(device.index)["name"].decode()
+    return f"{card}, {cpu_count()} cores, GDS {gds_mode('cufile', device, folder)}"
 
 
 @click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+@click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
 @click.option("--folder", type=Path, default="/tmp/gdsbatch-benchmark", help="Needs 60 GB free.")
 @click.option("--rounds", default=3, help="How often each measurement and its baseline alternate.")
-def main(names: tuple[str, ...], folder: Path, rounds: int) -> None:
+@click.option("--write", is_flag=True, help="Put the results in docs/performance.md.")
+def main(names: tuple[str, ...], folder: Path, rounds: int, write: bool) -> None:
     os.environ["GDSBATCH_CACHE_DIR"] = str(folder / "cache")
     folder.mkdir(parents=True, exist_ok=True)
-    names = names or tuple(NAMES)
-    device = choose_device("auto" if set(names) <= WITHOUT_GPU else "cuda")
-    if device.is_gpu:
-        card = device.xp.cuda.runtime.getDeviceProperties(device.index)["name"].decode()
-        say("machine", gpu=card, cufile_gds=gds_mode("cufile", device, folder))
-    together = [name for name in names if name in jobs.P_CASES]
-    for name in names:
-        if name in IN_MEMORY:
-            IN_MEMORY[name](rounds)
-        elif name in ON_DISK:
-            ON_DISK[name](folder, rounds)
-        elif name == together[0]:
-            jobs.parallel_on_disk(folder, rounds, together)
-        device.trim()
+    for name in names or BENCHMARKS:
+        machine = _machine(name, folder)
+        log(name, machine=machine, rounds=rounds)
+        results.clear()
+        BENCHMARKS[name](folder, rounds)
+        if write:
+            write_section(PAGE, name, results, f"{machine}; {rounds} round{'s' * (rounds > 1)}")
+        if write and name == "sizes":
+            shutil.copy(folder / transfers.PLOT, PAGE.parent)
+        if name in ON_THE_GPU:
+            choose_device("cuda").trim()
 
 
 main()

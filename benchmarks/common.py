@@ -34,15 +34,26 @@ WORKLOADS = {
 }
 
 
-def say(name: str, **figures: Any) -> None:
-    """Print one result. A list of samples becomes its median, least and greatest."""
+# What the running benchmark has said.
+results: list[dict[str, Any]] = []
+
+
+def log(name: str, **figures: Any) -> dict[str, Any]:
+    """Print a line. A list of samples becomes its median, least and greatest."""
 
     def short(value: Any) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], float):
+        if isinstance(value, list):
             return [short(f(value)) for f in (statistics.median, min, max)]
         return float(f"{value:.4g}") if isinstance(value, float) else value
 
-    print(json.dumps({"name": name, **{k: short(v) for k, v in figures.items()}}), flush=True)
+    line = {"name": name, **{key: short(value) for key, value in figures.items()}}
+    print(json.dumps(line), flush=True)
+    return line
+
+
+def say(name: str, **figures: Any) -> None:
+    """Print a result, which is a row of the benchmark's table."""
+    results.append(log(name, **figures))
 
 
 def ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:

@@ -33,6 +33,7 @@ from gdsbatch.cache import disk_folder
 from gdsbatch.codecs import decode
 from gdsbatch.codecs.bitshuffle import HEADER, LENGTH
 from gdsbatch.codecs.blockwise import decode_blocks, walk_blocks
+from gdsbatch.codecs.chunkwise import ChunkKernel
 from gdsbatch.device import choose_device, cpu_count, to_numpy
 from gdsbatch.engines.base import Buffer
 from gdsbatch.layouts import open_layout
@@ -53,7 +54,7 @@ _COUNTS, _FRAMES, _LIMIT = (100, 20000), 32, "2GiB"
 
 def decoding(folder: Path, rounds: int) -> None:
     """GB/s of output, from memory to memory."""
-    device, path = choose_device("auto"), folder / "frames.h5"
+    device, path = choose_device("cuda"), folder / "frames.h5"
     scan = Simulation(np.arange(_FRAMES) * 5.0, 1024, 2048, CENTERS["P"], 511.5)
     light = np.exp(-to_numpy(scan.attenuation(range(_FRAMES), device)))
     for counts in _COUNTS:
@@ -63,12 +64,17 @@ def decoding(folder: Path, rounds: int) -> None:
                 data = file.create_dataset("data", data=frames, chunks=(1, 1024, 2048), **codec)
                 stored = [data.id.read_direct_chunk((n, 0, 0)) for n in range(_FRAMES)]
             layout = open_layout(path, None, None)
-            figures = {"whole_on_host_GBps": _on_host(layout.filters, stored, frames, rounds)}
+            chunks, on_gpu = [chunk for _, chunk in stored], "not done"
             if framing := framing_of(layout):
-                chunks = [chunk for _, chunk in stored]
-                figures[f"by_blocks_on_{device}_GBps"] = _by_blocks(framing, chunks, frames, rounds)
-            shrunk = frames.nbytes / sum(len(chunk) for _, chunk in stored)
-            say(f"{name}, {counts} counts", compression=shrunk, threads=cpu_count(), **figures)
+                on_gpu = _by_blocks(framing, chunks, frames, rounds)
+            elif kernel := ChunkKernel.of(layout, device):
+                on_gpu = _by_chunks(kernel, chunks, frames, rounds)
+            say(
+                f"{name}, {counts} counts",
+                compression=frames.nbytes / sum(map(len, chunks)),
+                on_the_GPU=on_gpu,
+                on_host_threads=_on_host(layout.filters, stored, frames, rounds),
+            )
     remove(path)
 
 
@@ -89,7 +95,7 @@ def _by_blocks(
     framing: Framing, chunks: list[bytes], frames: np.ndarray, rounds: int
 ) -> list[float]:
     """Finding the blocks and decoding them, with the tables that the host makes in between."""
-    buffer = Buffer(choose_device("auto"), round_up(frames.nbytes))
+    buffer = Buffer(choose_device("cuda"), round_up(frames.nbytes))
     staged = np.frombuffer(b"".join(chunks), np.uint8)
     buffer.array[: len(staged)] = buffer.device.put(staged)
     edges, count = np.cumsum([0, *map(len, chunks)]), framing.blocks
@@ -107,6 +113,27 @@ def _by_blocks(
     work()
     require(to_numpy(buffer.spare)[: frames.nbytes].tobytes() == frames.tobytes(), "the frames")
     return [frames.nbytes / seconds(work) / 1e9 for _ in range(rounds)]
+
+
+def _by_chunks(
+    kernel: ChunkKernel, chunks: list[bytes], frames: np.ndarray, rounds: int
+) -> list[float]:
+    """As in a job with a small limit: many threads, each with two frames in its buffer."""
+    device = choose_device("cuda")
+    pairs = [chunks[first : first + 2] for first in range(0, len(chunks), 2)]
+    buffers = [Buffer(device, 3 * kernel.size) for _ in pairs]
+    for buffer, pair in zip(buffers, pairs, strict=True):
+        buffer.array[: sum(map(len, pair))].set(np.frombuffer(b"".join(pair), np.uint8))
+
+    def work(buffer: Buffer, pair: list[bytes]) -> None:
+        places, lengths = np.array([[0, len(pair[0])], [*map(len, pair)]])
+        require(kernel.decode(buffer, places, lengths).all(), "a sound chunk was refused")
+
+    with ThreadPoolExecutor(len(pairs), initializer=device.start_thread) as pool:
+        times = [seconds(lambda: list(pool.map(work, buffers, pairs))) for _ in range(rounds + 1)]
+    decoded = b"".join(each.spare[: 2 * kernel.size].get().tobytes() for each in buffers)
+    require(decoded == frames.tobytes(), "the frames")
+    return [frames.nbytes / each / 1e9 for each in times[1:]]
 
 
 def _as_chunks(scan: Path, codec: str) -> Path:
@@ -129,7 +156,7 @@ def _as_chunks(scan: Path, codec: str) -> Path:
 
 def _streaming_seconds(path: Path, last: np.ndarray) -> float:
     drop_from_cache(path)
-    choose_device("auto").trim()
+    choose_device("cuda").trim()
     with gdsbatch.open(path, memory_limit=_LIMIT) as frames:
         kept: deque[Any] = deque(maxlen=1)
         keys = [np.s_[:, row : row + 8] for row in range(0, frames.shape[1], 8)]
@@ -146,7 +173,12 @@ def streaming(folder: Path, rounds: int) -> None:
     times = [[_streaming_seconds(path, last) for path in (packed, plain)] for _ in range(rounds)]
     ours, theirs = map(list, zip(*times, strict=True))
     shrunk = plain.stat().st_size / packed.stat().st_size
-    say("S bitshuffle-LZ4", compression=shrunk, seconds=ours, speed_up=ratios(theirs, ours))
+    say(
+        "Streaming bitshuffle-LZ4 at 100 counts",
+        compression=shrunk,
+        seconds=ours,
+        times_as_fast_as_plain=ratios(theirs, ours),
+    )
 
 
 def _preview_seconds(scan: Path, sheet: Path) -> float:
@@ -171,11 +203,13 @@ def parallel(folder: Path, rounds: int) -> None:
         writing = direct_write_seconds(folder, size + 4 * 1024 * 2048**2)
         times["floor"].append(reading + writing + START_UP)
         for name, scan in scans.items():
-            runs.run(f"P {name}, {_LIMIT}", scan, output, "--memory-limit", _LIMIT, stored=scan)
+            runs.run(f"P, {name}", scan, output, "--memory-limit", _LIMIT, stored=scan)
         for name in ("gzip", "plain"):
             times[name].append(_preview_seconds(scans[name], folder / "sheet.png"))
-    runs.report(f"P bitshuffle-LZ4, {_LIMIT}", plain=runs.figures[f"P plain, {_LIMIT}"]["seconds"])
-    runs.report(f"P gzip, {_LIMIT}", floor=times["floor"])
-    say("later preview", gzip=times["gzip"], times_plain=ratios(times["gzip"], times["plain"]))
+    for label in runs.figures:
+        baselines = {"plain_P": runs.seconds("P, plain"), "the_gzip_floor": times["floor"]}
+        runs.report(label, "reads", "decodes", "caches", **baselines)
+    later = ratios(times["gzip"], times["plain"])
+    say("A later preview, gzip", seconds=times["gzip"], times_plain_P=later)
     for path in (disk_folder(), scans["bitshuffle-LZ4"], scans["gzip"]):
         remove(path)

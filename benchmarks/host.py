@@ -2,6 +2,7 @@
 
 import functools
 import subprocess
+from pathlib import Path
 
 import numpy as np
 from skimage.transform import iradon
@@ -9,12 +10,12 @@ from skimage.transform import iradon
 import recon
 from benchmarks.common import ratios, recon_command, require, say, seconds
 from gdsbatch.coalesce import Limits, Requests, coalesce
-from gdsbatch.device import CPU, cpu_count
+from gdsbatch.device import CPU
 from gdsbatch.sizes import MIB
 from recon.simulate import Simulation
 
 
-def host(rounds: int) -> None:
+def host(_: Path, rounds: int) -> None:
     scan = Simulation(np.arange(900) / 5, 16, 1024, 512, 7.5)
     frames = scan.attenuation(range(900), CPU)
     frames += np.random.default_rng(0).normal(0, 0.002, frames.shape)
@@ -28,21 +29,19 @@ def host(rounds: int) -> None:
         require(agreement > 0.95, f"{algorithm} correlates {agreement} with iradon")
         times = [seconds(run) for _ in range(rounds)]
         say(
-            f"CPU {algorithm}",
-            cores=cpu_count(),
+            f"16 slices of 900 views of 1024, `{algorithm}`",
             seconds=times,
-            iradon=baseline,
-            ratio=ratios(baseline, times),
+            times_as_fast_as_iradon=ratios(baseline, times),
         )
 
     offsets = np.random.default_rng(0).integers(0, 1 << 36, 10**6)
     requests = Requests(0 * offsets, offsets, np.full_like(offsets, 4096))
     limits = Limits(60_000, 4 * MIB, 16 * MIB)
     say(
-        "planning 1e6 requests",
+        "Planning a million requests",
         seconds=[seconds(lambda: coalesce(requests, limits)) for _ in range(5)],
     )
     ask = functools.partial(
         subprocess.run, recon_command("--help"), capture_output=True, check=True
     )
-    say("recon --help", seconds=[seconds(ask) for _ in range(5)])
+    say("`recon --help`", seconds=[seconds(ask) for _ in range(5)])

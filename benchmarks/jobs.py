@@ -1,10 +1,10 @@
 """P and C from disk to disk, and P in its other forms."""
 
+import itertools
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import h5py
 import tifffile
@@ -15,7 +15,9 @@ from benchmarks.common import (
     START_UP,
     direct_read_seconds,
     direct_write_seconds,
+    log,
     mapped_frames,
+    remove,
     say,
     workload,
 )
@@ -33,20 +35,17 @@ CORRECTIONS = {
 
 
 def as_tiffs(scan: Path) -> Path:
-    if not (folder := scan.with_name("tiffs")).exists():
-        folder.mkdir()
-        with ThreadPoolExecutor(8) as pool:
-            for name, stem in (("data", "view"), ("data_white", "flat"), ("data_dark", "dark")):
-                frames = mapped_frames(scan, name)
-                paths = [folder / f"{stem}_{n:04}.tif" for n in range(len(frames))]
-                list(pool.map(tifffile.imwrite, paths, frames))
+    (folder := scan.with_name("tiffs")).mkdir(exist_ok=True)
+    with ThreadPoolExecutor(8) as pool:
+        for name, stem in (("data", "view"), ("data_white", "flat"), ("data_dark", "dark")):
+            frames = mapped_frames(scan, name)
+            paths = [folder / f"{stem}_{n:04}.tif" for n in range(len(frames))]
+            list(pool.map(tifffile.imwrite, paths, frames))
     return folder
 
 
 def as_virtual(scan: Path) -> Path:
-    if (path := scan.with_name("virtual.h5")).exists():
-        return path
-    frames = mapped_frames(scan, "data")
+    path, frames = scan.with_name("virtual.h5"), mapped_frames(scan, "data")
     layout = h5py.VirtualLayout(frames.shape, frames.dtype)
     for first in range(0, len(frames), 100):
         with h5py.File(scan.with_name(f"part{first}.h5"), "w") as file:
@@ -59,62 +58,51 @@ def as_virtual(scan: Path) -> Path:
     return path
 
 
-class _Case(NamedTuple):
-    label: str
-    output: str = "out.h5"
-    flags: tuple[str, ...] = ()
-    form: Callable[[Path], Path] = Path
-    corrections: Mapping[str, Any] | None = None
-
-
-_PLAIN, _CUFILE = _Case("P to HDF5, auto"), ("--engine", "cufile")
-P_CASES = {
-    "P": [
-        _Case("P to TIFFs, auto", "out"),
-        _Case("P to HDF5, cufile", flags=_CUFILE),
-        _Case("P to TIFFs, cufile", "out", _CUFILE),
-    ],
-    "P-inputs": [
-        _Case("P from 1800 TIFFs", flags=("--angles", "0:180"), form=as_tiffs),
-        _Case("P from a virtual dataset", form=as_virtual),
-    ],
-    "P-corrected": [_Case("P with corrections", corrections=CORRECTIONS)],
-}
-
-
 def _floor(scan: Path, output_bytes: int) -> float:
     reading, writing = direct_read_seconds(scan), direct_write_seconds(scan.parent, output_bytes)
-    say("floor", reading=reading, writing=writing)
+    log("floor", reading=reading, writing=writing)
     return reading + writing + START_UP
 
 
-def parallel_on_disk(folder: Path, rounds: int, names: Sequence[str]) -> None:
-    """These share each round's floor and plain run."""
+def parallel_on_disk(folder: Path, rounds: int) -> None:
     runs, floors = Runs(workload("P", folder), CENTERS["P"]), []
-    cases = [_PLAIN, *(case for name in names for case in P_CASES[name])]
-    scans = [case.form(runs.scan) for case in cases]
     for _ in range(rounds):
-        if "P" in names:
-            floors.append(_floor(runs.scan, 4 * 1024 * 2048**2))
-        for (label, output, flags, _, corrections), scan in zip(cases, scans, strict=True):
-            runs.run(label, scan, folder / output, *flags, corrections=corrections)
-    baselines = {"plain": runs.figures[_PLAIN.label]["seconds"]}
-    for case in cases:
-        runs.report(case.label, **baselines | ({"floor": floors} if floors else {}))
+        floors.append(_floor(runs.scan, 4 * 1024 * 2048**2))
+        for engine in ("auto", "cufile"):
+            for kind, name in (("HDF5", "out.h5"), ("TIFFs", "out")):
+                runs.run(f"P to {kind}, `{engine}`", runs.scan, folder / name, "--engine", engine)
+    for label in runs.figures:
+        runs.report(label, "reads", "journal", the_floor=floors)
+
+
+def parallel_forms(folder: Path, rounds: int) -> None:
+    runs, output = Runs(workload("P", folder), CENTERS["P"]), folder / "out.h5"
+    tiffs, virtual = as_tiffs(runs.scan), as_virtual(runs.scan)
+    for _ in range(rounds):
+        runs.run("P from 1800 TIFFs", tiffs, output, "--angles", "0:180")
+        runs.run("P", runs.scan, output)
+        runs.run("P from a virtual dataset of 18 files", virtual, output)
+        runs.run("P with corrections", runs.scan, output, corrections=CORRECTIONS)
+    for path in (tiffs, virtual, *virtual.parent.glob("part*.h5")):
+        remove(path)
+    for label in runs.figures:
+        runs.report(label, "reads", plain_P=runs.seconds("P"))
 
 
 def parallel_in_memory(folder: Path, rounds: int) -> None:
     runs = Runs(workload("P", folder), CENTERS["P"])
-    (memory := Path("/dev/shm/gdsbatch-benchmark")).mkdir()
-    try:
+    cases = {
+        "P on tmpfs, to TIFFs": "",
+        "The same, 16 GiB limit": "--memory-limit 16GiB",
+        "The same, 2 GiB limit": "--memory-limit 2GiB",
+        "A tenth of the rows, 2 GiB limit": "--memory-limit 2GiB --rows 650:752",
+    }
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
         scan = Path(shutil.copy(runs.scan, memory))
-        for _ in range(rounds):
-            runs.run("P on tmpfs", scan, memory / "out")
-        for limit in ("2GiB", "16GiB"):
-            runs.run(f"P on tmpfs, {limit}", scan, memory / "out", "--memory-limit", limit)
-    finally:
-        shutil.rmtree(memory)
-    runs.report("P on tmpfs")
+        for _, (label, flags) in itertools.product(range(rounds), cases.items()):
+            runs.run(label, scan, Path(memory, "out"), *flags.split())
+    for label in cases:
+        runs.report(label)
 
 
 def cone_on_disk(folder: Path, rounds: int) -> None:
@@ -122,8 +110,8 @@ def cone_on_disk(folder: Path, rounds: int) -> None:
     plan = recon.reconstruct(
         runs.scan, folder / "out.h5", center=runs.center, memory_limit="2GiB", dry_run=True
     )
-    say("C planned for 2GiB", read_per_input=plan.bytes_read / runs.scan.stat().st_size)
     for _ in range(rounds):
         floors.append(_floor(runs.scan, 4 * 2048**3))
         runs.run("C", runs.scan, folder / "out.h5", "--memory-limit", "16GiB")
-    runs.report("C", floor=floors)
+    runs.report("C", "reads", "journal", the_floor=floors)
+    say("C's plan for a 2 GiB limit", reads=plan.bytes_read / runs.scan.stat().st_size)

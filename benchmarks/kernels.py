@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import recon
 from benchmarks.common import ratios, require, say, seconds
-from benchmarks.peers import astra_fdk, peer
+from benchmarks.peers import astra_fdk, nabu_fbp, peer
 from gdsbatch.device import Array, choose_device
 from recon.simulate import Simulation
 
@@ -17,6 +18,14 @@ def gpu_seconds(work: Callable[[], Any]) -> float:
     device = choose_device("cuda")
     device.synchronize()
     return seconds(lambda: (work(), device.xp.cuda.Device().synchronize()))
+
+
+def _alternating(
+    ours: Callable[[], Any], theirs: Callable[[], Any] | None, rounds: int
+) -> tuple[list[float], ...]:
+    """A peer that is absent takes NaN seconds."""
+    pairs = [(gpu_seconds(ours), gpu_seconds(theirs) if theirs else np.nan) for _ in range(rounds)]
+    return tuple(map(list, zip(*pairs, strict=True)))
 
 
 def _noisy(scan: Simulation) -> Array:
@@ -30,7 +39,7 @@ def _difference(values: Array, expected: Array) -> float:
     return float((((values - expected) ** 2).sum() / (expected**2).sum()) ** 0.5)
 
 
-def p_kernel(rounds: int) -> None:
+def p_kernel(_: Path, rounds: int) -> None:
     slices, center = 128, 1030.25
     scan = Simulation(np.arange(1800) / 10, slices, 2048, center, (slices - 1) / 2)
     frames, xp = _noisy(scan), choose_device("cuda").xp
@@ -44,31 +53,35 @@ def p_kernel(rounds: int) -> None:
         )
         for shape in xp.asarray(scan.shapes())
     )
-    radius, errors = xp.hypot(x, y), {}
-    for algorithm in ("direct", "auto"):
+    radius, errors, theirs = xp.hypot(x, y), {}, None
+    uniform = xp.hypot(x - 450, y + 330) < 60
+    if nabu := peer("nabu.reconstruction.fbp"):
+        theirs = nabu_fbp(nabu, frames, scan.angles, center)
+        level = float(theirs()[slices // 2][uniform].mean() / truth[uniform].mean())
+        require(abs(level - 1) < 0.02, f"nabu gives a uniform region {level} of its value")
+    for algorithm in ("direct", "fourier"):
         run = functools.partial(recon.fbp, frames, scan.angles, center=center, algorithm=algorithm)
         image = run()[slices // 2]
         errors[algorithm] = [
             float(((image - truth)[part] ** 2).mean() ** 0.5)
             for part in (radius < 1015, (radius > 950) & (radius < 1015))
         ]
-        uniform = xp.hypot(x - 450, y + 330) < 60
         level = float(image[uniform].mean() / truth[uniform].mean())
         require(abs(level - 1) < 0.005, f"a uniform region is {level} of its value")
         # Direct back-projection is what scikit-image's iradon computes.
         against = ratios(errors[algorithm], errors["direct"])
         require(max(against) <= 1.1, f"the errors are {against} of direct back-projection's")
-        times = [gpu_seconds(run) / slices * 1e3 for _ in range(max(rounds, 3))]
+        own, other = _alternating(run, theirs, rounds)
         say(
-            f"P-kernel {algorithm}",
-            ms_per_slice=times,
-            uniform_region=level,
-            rmse_against_direct=against[0],
+            f"P-kernel, `{algorithm}`",
+            ms_a_slice=[each / slices * 1e3 for each in own],
+            times_as_fast_as_nabu=ratios(other, own),
+            RMSE_against_direct=against[0],
             near_the_edge=against[1],
         )
 
 
-def c_kernel(rounds: int) -> None:
+def c_kernel(_: Path, rounds: int) -> None:
     lengths: dict[str, Any] = {"pixel_size": 2, "source_to_axis": 4096, "source_to_detector": 8192}
     scan = Simulation(np.arange(1024) * 360 / 1024, 1024, 1024, 511.5, 511.5, **lengths)
     frames = _noisy(scan)
@@ -76,17 +89,15 @@ def c_kernel(rounds: int) -> None:
     ours = run()
     error = _difference(ours, run(algorithm="direct"))
     require(error < 1e-3, f"half precision is {error} from float32")
-    say(
-        "C-kernel float32",
-        seconds=gpu_seconds(lambda: run(algorithm="direct")),
-        half_differs_by=error,
-    )
-    astra = peer("astra")
+    astra, inside = peer("astra"), np.s_[128:-128, 150:-150, 150:-150]
     theirs = astra and astra_fdk(astra, frames, scan.angles, 4096, 2)
-    if theirs:
-        inside = np.s_[128:-128, 150:-150, 150:-150]
-        say("C-kernel against ASTRA", difference=_difference(ours[inside], theirs()[inside]))
+    apart = _difference(ours[inside], theirs()[inside]) if theirs else np.nan
     del ours
-    pairs = [(gpu_seconds(run), gpu_seconds(theirs) if theirs else np.nan) for _ in range(rounds)]
-    own, other = map(list, zip(*pairs, strict=True))
-    say("C-kernel", seconds=own, astra_seconds=other, times_astra=ratios(other, own))
+    own, other = _alternating(run, theirs, rounds)
+    say(
+        "C-kernel",
+        seconds=own,
+        times_as_fast_as_ASTRA=ratios(other, own),
+        differs_from_ASTRA_by=apart,
+        from_float32_by=error,
+    )

@@ -23,7 +23,7 @@ from recon.stages import Stage, cut, flow
 _ROWS, _BLOCK = 1024, 16
 
 
-def corrections(rounds: int) -> None:
+def corrections(_: Path, rounds: int) -> None:
     """On P's frames. Ours take blocks of rows, as in a job; theirs take what suits them."""
     device, theirs = choose_device("cuda"), peer("httomolibgpu")
     xp = device.xp
@@ -49,7 +49,7 @@ def corrections(rounds: int) -> None:
     frames = xp.ascontiguousarray(xp.tile(light[:225], (1, _ROWS // _BLOCK, 1)))
     sinograms = xp.tile(block, (1, 2, 1))
     pairs = {
-        "zingers": (
+        "Zingers": (
             streamed(light, Stage(functools.partial(remove_zingers, fraction=0.2), 1)),
             ("remove_outlier", frames, 3, 0.2),
         ),
@@ -57,15 +57,18 @@ def corrections(rounds: int) -> None:
             streamed(light, Stage(paganin.transform), Stage(paganin.retrieve, paganin.margin)),
             ("paganin_filter", frames, 1.3, 0.1, 25, 100),
         ),
-        "rings sorting": (
+        "Rings, `sorting`": (
             by_row(rings.remove_by_sorting, 21),
             ("remove_stripe_based_sorting", sinograms, 21),
         ),
-        "rings all": (by_row(rings.remove_all, 21, 3), ("remove_all_stripe", sinograms, 3, 61, 21)),
-        "rings wavelet": (by_row(rings.remove_by_wavelet, 21), ("remove_stripe_fw", sinograms)),
+        "Rings, `all`": (
+            by_row(rings.remove_all, 21, 3),
+            ("remove_all_stripe", sinograms, 3, 61, 21),
+        ),
+        "Rings, `wavelet`": (by_row(rings.remove_by_wavelet, 21), ("remove_stripe_fw", sinograms)),
     }
     for name, (ours, (function, data, *arguments)) in pairs.items():
-        times = {"ms_per_slice": _per_slice(ours, _ROWS, rounds)}
+        times = {"ms_a_slice": _per_slice(ours, _ROWS, rounds)}
         if theirs:
             call = functools.partial(getattr(theirs, function), data.copy(), *arguments)
             times["httomolibgpu"] = _per_slice(call, data.size / (1800 * 2048), rounds)
@@ -87,11 +90,20 @@ def previews(folder: Path, rounds: int) -> None:
         drop_from_cache(scan)
         times.append(seconds(lambda: run_recon(*arguments)))
     remove(sheet)
-    say("sweep of 40 centres", seconds=times)
+    say("A sweep of 40 centres, as a command", seconds=times)
+    flags = "--center", CENTERS["P"], "--slices", "700:701", "--overwrite"
+    arguments = "run", scan, "-o", folder / "one.h5", *flags
+    run_recon(*arguments)
+    times.clear()
+    for _ in range(rounds):
+        drop_from_cache(scan)
+        times.append(seconds(lambda: run_recon(*arguments)))
+    remove(folder / "one.h5")
+    say("One slice, as a command", seconds=times)
 
     tuner = recon.tune(scan, center=CENTERS["P"])
     move = functools.partial(setattr, tuner.controls["center"], "value")
-    steps = [1e3 * seconds(functools.partial(move, 1020.0 + n)) for n in range(20)]
+    steps = [seconds(functools.partial(move, 1020.0 + n)) for n in range(20)]
     alone = recon.reconstruct(scan, center=1039, slices="512:513").volume[0]
     require(np.allclose(tuner.image.get(), alone, atol=1e-4 * alone.max()), "the slider's image")
-    say("slider step", ms=steps)
+    say("A slider step, without the browser", seconds=steps)

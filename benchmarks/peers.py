@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import say
+from benchmarks.common import log
 from gdsbatch.device import Array, device_of
 
 
@@ -14,7 +14,7 @@ def peer(module: str) -> Any:
     try:
         return import_module(module)
     except (ImportError, OSError) as error:
-        say(f"peer {module}", absent=str(error))
+        log(f"peer {module}", absent=str(error))
         return None
 
 
@@ -38,5 +38,26 @@ def astra_fdk(
         astra.algorithm.run(algorithm)
         # ASTRA's y grows with the row's index.
         return volume[:, ::-1]
+
+    return run
+
+
+def nabu_fbp(nabu: Any, frames: Array, degrees: np.ndarray, center: float) -> Callable[[], Array]:
+    """nabu's filtered back-projection of each row in turn, set up but not yet run."""
+    xp, (views, rows, columns) = device_of(frames).xp, frames.shape
+    sinograms = xp.ascontiguousarray(frames.transpose(1, 0, 2))
+    volume = xp.zeros((rows, columns, columns), np.float32)
+    projector = nabu.CudaBackprojector(
+        (views, columns),
+        angles=np.radians(degrees),
+        rot_center=center,
+        padding_mode="edges",
+        extra_options={"centered_axis": True},
+    )
+
+    def run() -> Array:
+        for sinogram, image in zip(sinograms, volume, strict=True):
+            projector.fbp(sinogram, output=image)
+        return volume
 
     return run

@@ -118,12 +118,10 @@ def adaptation(folder: Path, rounds: int) -> None:
                         opening.append(time.perf_counter() - start)
                         adapted.append(_streaming_seconds(array, values))
             say(
-                f"adaptation, {name}",
-                share_of_best=ratios(fixed, adapted),
-                seconds=adapted,
-                opening=opening,
-                best={"depth": best[0], "gap": best[1]},
-                worst_fixed=max(tried.values()),
+                name,
+                speed_against_the_best_setting=ratios(fixed, adapted),
+                the_worst_setting=tried[best] / max(tried.values()),
+                seconds_to_open=opening,
             )
 
 
@@ -149,7 +147,7 @@ def _share(name: str, one: Any, other: Any, values: np.ndarray, rounds: int) -> 
     with ThreadPoolExecutor(2) as pool:
         for _ in range(rounds):
             times = list(pool.map(_streaming_seconds, (one, other), (values, values)))
-            apart.append(max(times) / min(times) - 1)
+            apart.append(max(times) / min(times))
             idle.append(_streaming_seconds(one, values, _ROWS[:1]))
             enough = threading.Event()
             bulk = pool.submit(_stream_until, other, enough)
@@ -157,7 +155,12 @@ def _share(name: str, one: Any, other: Any, values: np.ndarray, rounds: int) -> 
             beside.append(_streaming_seconds(one, values, _ROWS[:1]))
             enough.set()
             bulk.result()
-    say(f"fairness, {name}", apart=apart, row_idle=idle, slowed=ratios(beside, idle))
+    say(
+        name,
+        slower_stream_to_faster=apart,
+        seconds_for_a_row=idle,
+        times_that_beside_a_stream=ratios(beside, idle),
+    )
 
 
 def _stream_until(array: Any, enough: threading.Event) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 import tifffile
 
 import recon
-from benchmarks.common import flags_of, ratios, recon_command, remove, require, say
+from benchmarks.common import flags_of, log, ratios, recon_command, remove, require, say
 from gdsbatch.bench import drop_from_cache
 from gdsbatch.device import choose_device
 from gdsbatch.sizes import GIB
@@ -30,7 +30,7 @@ def _watched(command: list[str]) -> tuple[str, dict[str, float]]:
     """Run a command, sampling its memory every 20 ms."""
     device = choose_device("auto")
     free = device.xp.cuda.runtime.memGetInfo if device.is_gpu else lambda: (0, 0)
-    peaks, before, ended = {"host_GiB": 0.0, "gpu_GiB": 0.0}, free()[0], threading.Event()
+    peaks, before, ended = {"host_GiB": 0.0, "GPU_GiB": 0.0}, free()[0], threading.Event()
 
     def watch(status: Path) -> None:
         while not ended.wait(0.02):
@@ -38,7 +38,7 @@ def _watched(command: list[str]) -> tuple[str, dict[str, float]]:
                 # Pinned memory counts as shared.
                 held = re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status.read_text())
                 peaks["host_GiB"] = max(peaks["host_GiB"], sum(map(int, held)) * 1024 / GIB)
-                peaks["gpu_GiB"] = max(peaks["gpu_GiB"], (before - free()[0]) / GIB)
+                peaks["GPU_GiB"] = max(peaks["GPU_GiB"], (before - free()[0]) / GIB)
 
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
@@ -61,7 +61,7 @@ class Runs:
         self._expected: dict[str, np.ndarray] = {}
         self._context = 0.0
         if choose_device("auto").is_gpu:
-            self._context = _watched([sys.executable, "-c", _BARE_CONTEXT])[1]["gpu_GiB"]
+            self._context = _watched([sys.executable, "-c", _BARE_CONTEXT])[1]["GPU_GiB"]
 
     def _slice_alone(self, options: Mapping[str, Any]) -> np.ndarray:
         """This compiles the kernels too."""
@@ -93,19 +93,24 @@ class Runs:
                 image = file["exchange/data"][_CHECKED_SLICE]
         remove(output)
         error = np.linalg.norm(image - expected) / np.linalg.norm(image)
-        result = json.loads(printed)
-        figures["gpu_GiB"] -= self._context
+        result, plain = json.loads(printed), self.scan.stat().st_size
+        figures["GPU_GiB"] -= self._context
         figures |= result["time_spent"]
-        figures["read_per_input"] = result["bytes_read"] / (stored or self.scan).stat().st_size
-        for key in ("decoded_on_host", "decoded_on_gpu", "bytes_cached") if stored else ():
-            figures[f"{key}_per_plain"] = result[key] / self.scan.stat().st_size
-        say(label, **figures, error=float(error))
+        figures["reads"] = result["bytes_read"] / (stored or self.scan).stat().st_size
+        figures["decodes"] = (result["decoded_on_host"] + result["decoded_on_gpu"]) / plain
+        figures["caches"] = result["bytes_cached"] / plain
+        log(label, **figures, error=float(error))
         is_exact = not corrections and result["algorithm"] != "fdk-half"
         require(error < (1e-5 if is_exact else 1e-3), f"{label} differs from that slice alone")
         for key, value in figures.items():
             self.figures[label][key].append(value)
 
-    def report(self, label: str, **baselines: list[float]) -> None:
-        times = self.figures[label]["seconds"]
+    def seconds(self, label: str) -> list[float]:
+        return self.figures[label]["seconds"]
+
+    def report(self, label: str, *others: str, **baselines: list[float]) -> None:
+        """Its times, against the baselines' too, and the greatest of its memory and of `others`."""
+        times, figures = self.seconds(label), self.figures[label]
         against = {f"times_{name}": ratios(times, each) for name, each in baselines.items()}
-        say(label, seconds=times, **baselines, **against)
+        greatest = {key: max(figures[key]) for key in ("host_GiB", "GPU_GiB", *others)}
+        say(label, seconds=times, **against, **greatest)

@@ -49,7 +49,7 @@ def stopping(name: str, folder: Path, _: int) -> None:
     require(done[-1] > 0, "no slice was kept")
     for path in folder.glob("out.h5.*"):
         remove(path)
-    say(f"{name} SIGTERM to exit", seconds=times, slices_kept=done)
+    say(f"SIGTERM to exit, at {len(times)} moments of {name}", seconds=times)
 
 
 def batch(folder: Path, rounds: int) -> None:
@@ -69,7 +69,7 @@ def batch(folder: Path, rounds: int) -> None:
         remove(folder / "a")
         remove(folder / "b")
     remove(folder)
-    say("batch of 20", seconds=together, commands=apart, times_faster=ratios(apart, together))
+    say("A batch of 20", seconds=together, times_as_fast_as_20_commands=ratios(apart, together))
 
 
 def cpu_workers(folder: Path, rounds: int) -> None:
@@ -88,7 +88,7 @@ def cpu_workers(folder: Path, rounds: int) -> None:
     require(_same(folder / "1.h5", folder / "2.h5"), "two workers' volume")
     for name in ("workers.h5", "1.h5", "2.h5"):
         remove(folder / name)
-    say("two CPU workers", seconds=two, one_worker=one, times_faster=ratios(one, two))
+    say("Two workers with a core each", seconds=two, times_as_fast_as_one=ratios(one, two))
 
 
 def gpu_workers(folder: Path, _: int) -> None:
@@ -98,4 +98,4 @@ def gpu_workers(folder: Path, _: int) -> None:
     require(_same(folder / "1.h5", folder / "2.h5"), "two workers' volume")
     for name in ("1.h5", "2.h5"):
         remove(folder / name)
-    say("two workers on one GPU, 128 slices of P", seconds=two, one_process=one, equal=True)
+    say("Two workers on one GPU, 128 slices of P", seconds=two, one_process=one)

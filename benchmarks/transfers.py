@@ -10,12 +10,16 @@ import numpy as np
 
 import gdsbatch
 from benchmarks.common import direct_write_seconds, ratios, remove, require, say, seconds, workload
-from gdsbatch.bench import drop_from_cache
+from gdsbatch.bench import drop_from_cache, measure, plot
 from gdsbatch.device import choose_device
+from gdsbatch.engines import ENGINES
 from gdsbatch.engines.cufile import load_cufile
 from gdsbatch.queue import Client, Transfer
-from gdsbatch.sizes import GIB, MIB, round_down
+from gdsbatch.sizes import BLOCK, GIB, MIB, round_down
 from gdsbatch.staging import Staging
+from gdsbatch.support import gds_mode
+
+PLOT = "throughput.png"
 
 
 def _plain_rate(path: Path, engine: str, one_by_one: bool = False) -> float:
@@ -69,12 +73,32 @@ def streaming(folder: Path, rounds: int) -> None:
             rates[f"{engine} 2GiB"].append(_streaming_rate(path, engine, "2GiB", expected))
             rates[engine].append(_plain_rate(path, actual))
             rates[f"{engine} 8GiB"].append(_streaming_rate(path, engine, "8GiB", expected))
-    for engine, actual in engines.items():
-        small, large = rates[f"{engine} 2GiB"], rates[f"{engine} 8GiB"]
-        each, plain = rates["each"], rates[engine]
-        say(f"S {engine} ({actual}) 2GiB", GBps=small, read_each=each, ratio=ratios(small, each))
+    for engine in engines:
+        small = rates[f"{engine} 2GiB"]
         say(
-            f"S {engine} ({actual}) 8GiB", GBps=large, reads_16MiB=plain, ratio=ratios(large, plain)
+            f"S, 2 GiB, `{engine}`",
+            GB_a_second=small,
+            times_one_read_a_request=ratios(small, rates["each"]),
+        )
+    for engine in engines:
+        large = rates[f"{engine} 8GiB"]
+        say(
+            f"S, 8 GiB, `{engine}`",
+            GB_a_second=large,
+            against_its_16_MiB_reads=ratios(large, rates[engine]),
+        )
+
+
+def request_sizes(folder: Path, _: int) -> None:
+    """What `gdsbatch bench` measures."""
+    path, device = workload("P", folder), choose_device("cuda")
+    measured = [each for name in ENGINES for each in measure(path, device, name, 256 * MIB)]
+    plot(measured, f"Reading to the GPU; GDS {gds_mode('cufile', device, path)}", folder / PLOT)
+    for each in (each for each in measured if each.request_bytes == BLOCK):
+        say(
+            f"4 KiB requests, `{each.engine}`",
+            GB_a_second=each.uncoalesced / 1e9,
+            coalesced=each.coalesced / 1e9,
         )
 
 
@@ -87,7 +111,7 @@ def writing(folder: Path, rounds: int) -> None:
             for first in range(0, count, 8):
                 volume[first : first + 8] = source[first : first + 8]
 
-    engines = ("cufile", "kvikio", "posix")
+    engines = list(ENGINES)
     for engine in engines:
         write(engine, 16)
         remove(path)
@@ -101,4 +125,4 @@ def writing(folder: Path, rounds: int) -> None:
     disk = [source.nbytes / each / 1e9 for each in times["disk"]]
     for engine in engines:
         rates = [source.nbytes / each / 1e9 for each in times[engine]]
-        say(f"W {engine}", GBps=rates, direct_writes=disk, ratio=ratios(rates, disk))
+        say(f"W, `{engine}`", GB_a_second=rates, against_direct_writes=ratios(rates, disk))

@@ -10,10 +10,31 @@ if TYPE_CHECKING:
     from gdsbatch.array import open
     from gdsbatch.device import to_numpy
     from gdsbatch.ranges import read_ranges
+    from gdsbatch.relay.board import Status
+    from gdsbatch.relay.serving import get_include, open_queue
     from gdsbatch.volume import create
 
-__all__ = ["Error", "InputError", "StorageError", "create", "open", "read_ranges", "to_numpy"]
+__all__ = [
+    "Error",
+    "InputError",
+    "Status",
+    "StorageError",
+    "create",
+    "get_include",
+    "open",
+    "open_queue",
+    "read_ranges",
+    "to_numpy",
+]
 
 __getattr__, __dir__ = lazy_exports(
-    __name__, __all__, open="array", to_numpy="device", read_ranges="ranges", create="volume"
+    __name__,
+    __all__,
+    Status="relay.board",
+    create="volume",
+    get_include="relay.serving",
+    open="array",
+    open_queue="relay.serving",
+    read_ranges="ranges",
+    to_numpy="device",
 )

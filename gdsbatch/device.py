@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gdsbatch.errors import InputError
-from gdsbatch.sizes import parse_size, round_up
+from gdsbatch.sizes import BLOCK, parse_size, round_up
 
 # A NumPy or a CuPy array. CuPy is optional, so its type cannot be named.
 Array: TypeAlias = Any
@@ -105,6 +105,14 @@ class Device:
         memory = cuda.Memory(size + _GPU_PAGE)
         start = cuda.MemoryPointer(memory, round_up(memory.ptr, _GPU_PAGE) - memory.ptr)
         return self.xp.ndarray(size, np.uint8, start)
+
+    def shared_bytes(self, size: int) -> np.ndarray:
+        """Page-aligned host memory that the device can reach, at the same address."""
+        if not self.is_gpu:
+            return self.aligned_bytes(size)
+        cuda = self.xp.cuda
+        pinned = cuda.PinnedMemoryPointer(cuda.PinnedMemory(size + BLOCK), 0)
+        return np.frombuffer(pinned, np.uint8, size, -pinned.ptr % BLOCK)
 
     def memory_limit(self, given: int | str | None) -> int:
         """The limit in bytes: the one given, or most of what is free. Never more than is free."""

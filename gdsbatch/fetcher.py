@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from gdsbatch.coalesce import Limits, Parts, Plan
@@ -97,6 +98,15 @@ class Fetcher:
         for batch in dropped:
             batch.future.cancel()
             batch.future.set_running_or_notify_cancel()
+
+    def warm_up(self, file: File) -> None:
+        """Make all the staging, and what the engine makes for its first small and large reads."""
+        largest = min(round_up(file.size + 1), self.limits.transfer, self._staging.size)
+        reads = [Transfer(file.path, 0, n, 0, 0) for n in [BLOCK] * self.engine.depth + [largest]]
+        with ExitStack() as held:
+            for _ in range(self._staging.count):
+                held.callback(self._staging.release, buffer := self._staging.acquire())
+                self._client.run(buffer, reads)
 
     def check_open(self) -> None:
         if self._closed:

@@ -32,13 +32,17 @@ def read_ranges(
 ) -> Array:
     """Read byte ranges into one uint8 array, end to end in the order given.
 
-    Ranges may overlap and come in any order. `sizes` may be one number for all. `out` is a
-    contiguous uint8 array of their total size to fill and return; it decides the device.
+    Ranges may overlap and come in any order. `sizes` may be one number for all. Both may lie in
+    GPU memory, where they are taken after the work on the current stream. `out` is a contiguous
+    uint8 array of their total size to fill and return; it decides the device.
     """
-    file = File.at(path)
+    file, home = regular_file(path), device_of(offsets)
     requests = _checked_requests(file, offsets, sizes)
     total = int(requests.size.sum())
-    chosen = choose_device(device) if out is None else _device_for(out, total, device)
+    if out is not None:
+        chosen = _device_for(out, total, device)
+    else:
+        chosen = home if home.is_gpu and device == "auto" else choose_device(device)
     limit = chosen.memory_limit(memory_limit)
     size, count = staging_for(limit)
     result = total if out is None else 0
@@ -52,7 +56,11 @@ def read_ranges(
 
 def fetch_ranges(fetcher: Fetcher, requests: Requests, out: Array) -> None:
     """Fill `out` with the requests, after the work already queued on the current stream."""
-    targets = address_of(out) + np.cumsum(requests.size) - requests.size
+    fetch_to(fetcher, requests, address_of(out) + np.cumsum(requests.size) - requests.size)
+
+
+def fetch_to(fetcher: Fetcher, requests: Requests, targets: np.ndarray) -> None:
+    """The same, with an address for each request."""
     ready = fetcher.device.mark()
 
     def deliver(buffer: Buffer, parts: Parts) -> None:
@@ -62,7 +70,7 @@ def fetch_ranges(fetcher: Fetcher, requests: Requests, out: Array) -> None:
         table[:, scatter.COUNTS] = 1
         table[:, scatter.COUNTS.stop - 1] = parts.size
         ready()
-        scatter.scatter(fetcher.device, table, _BYTE_STRIDES, out.dtype)
+        scatter.scatter(fetcher.device, table, _BYTE_STRIDES, np.dtype(np.uint8))
 
     futures = fetcher.start(coalesce(requests, fetcher.limits), deliver, Flow())
     try:
@@ -72,9 +80,31 @@ def fetch_ranges(fetcher: Fetcher, requests: Requests, out: Array) -> None:
         wait(futures)
 
 
-def _checked_requests(file: File, offsets: Any, sizes: Any) -> Requests:
-    if not file.path.is_file():
+def regular_file(path: str | os.PathLike[str]) -> File:
+    if not (file := File.at(path)).path.is_file():
         raise InputError(f"{file.path} is not a regular file")
+    return file
+
+
+def is_outside(file: File, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return (offsets < 0) | (sizes < 0) | (sizes > file.size - offsets)
+
+
+def outside_error(file: File, name: str, offset: int, size: int) -> InputError:
+    return InputError(
+        f"{name} ({size} bytes at offset {offset}) is outside {file.path}, "
+        f"which has {file.size} bytes"
+    )
+
+
+def is_fillable(array: Any) -> bool:
+    is_writable = device_of(array).is_gpu or (
+        isinstance(array, np.ndarray) and array.flags.writeable
+    )
+    return is_writable and array.flags.c_contiguous and not array.dtype.hasobject
+
+
+def _checked_requests(file: File, offsets: Any, sizes: Any) -> Requests:
     offsets, sizes = np.atleast_1d(to_numpy(offsets)), to_numpy(sizes)
     if offsets.ndim != 1 or sizes.shape not in ((), offsets.shape):
         raise InputError(
@@ -84,24 +114,14 @@ def _checked_requests(file: File, offsets: Any, sizes: Any) -> Requests:
     if any(each.size and each.dtype.kind not in "iu" for each in (offsets, sizes)):
         raise InputError("offsets and sizes must be integers")
     offsets, sizes = np.broadcast_arrays(offsets.astype(np.int64), sizes.astype(np.int64))
-    outside = np.flatnonzero((offsets < 0) | (sizes < 0) | (sizes > file.size - offsets))
-    if len(outside):
-        first = outside[0]
-        raise InputError(
-            f"range {first} ({sizes[first]} bytes at offset {offsets[first]}) is outside "
-            f"{file.path}, which has {file.size} bytes"
-        )
+    if len(outside := np.flatnonzero(is_outside(file, offsets, sizes))):
+        raise outside_error(file, f"range {outside[0]}", offsets[outside[0]], sizes[outside[0]])
     return Requests(np.zeros_like(offsets), offsets, sizes)
 
 
 def _device_for(out: Array, total: int, name: str) -> Device:
     device = device_of(out)
-    usable = (
-        (device.is_gpu or (isinstance(out, np.ndarray) and out.flags.writeable))
-        and out.dtype == np.uint8
-        and out.flags.c_contiguous
-    )
-    if not usable or out.size != total:
+    if not is_fillable(out) or out.dtype != np.uint8 or out.size != total:
         raise InputError(f"out must be a writable, contiguous uint8 array of {total} bytes")
     if name != "auto" and choose_device(name) != device:
         raise InputError(f"out is on {device}, but device is {name}")

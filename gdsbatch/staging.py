@@ -11,7 +11,7 @@ from gdsbatch.sizes import format_size
 
 class Staging:
     def __init__(self, engine: Engine, device: Device, size: int, count: int) -> None:
-        self.size = size
+        self.size, self.count = size, count
         self._engine = engine
         self._device = device
         self._free = threading.Semaphore(count)

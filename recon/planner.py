@@ -87,7 +87,7 @@ class Planner:
         for choices, share in [*tiers, *((self._reading_again(limit), s) for s in (_TIGHT, 1))]:
             for choice in choices:
                 if self._computing(choice) <= share * limit and self._least_limit(choice) <= limit:
-                    return self._build(choice, limit, self._least_limit(once[-1]))
+                    return self._build(choice, limit, once[-1])
         least = min(map(self._least_limit, [once[-1], *self._reading_again(0)]))
         # At the very least, rows may be read hundreds of times, so a near better limit is named.
         if (to_read_once := self._least_limit(once[-1])) < 1.25 * least:
@@ -195,7 +195,7 @@ class Planner:
         # Flats are averaged before anything else is allocated, with a quarter left for reading.
         return math.ceil(max(running / _USABLE, PLANES_TO_BUILD * self._plane() / 0.75))
 
-    def _build(self, choice: _Choice, limit: int, least_once: int) -> Plan:
+    def _build(self, choice: _Choice, limit: int, thinnest: _Choice) -> Plan:
         slabs, rows_for = self._slabs(choice.slab), self._geometry.rows_for
         if choice.views == self._views:
             every = slice(0, self._views)
@@ -222,5 +222,5 @@ class Planner:
             write_staging=staging,
             reads_per_row=read
             / (self._views * sum(len(rows_read(rows_for(s))) for s in self._spans)),
-            limit_to_read_once=None if choice.views == self._views else least_once,
+            limit_to_read_once=None if choice.views == self._views else self._least_limit(thinnest),
         )

@@ -114,8 +114,7 @@ class _Bounce:
         self._index = device.index
         self._cuda.runtime.setDevice(self._index)
         self._stream = self._cuda.Stream(non_blocking=True)
-        pinned = self._cuda.PinnedMemoryPointer(self._cuda.PinnedMemory(_BOUNCE + BLOCK), 0)
-        self._memory = np.frombuffer(pinned, np.uint8, _BOUNCE, -pinned.ptr % BLOCK)
+        self._memory = device.shared_bytes(_BOUNCE)
         self._address = self._memory.ctypes.data
 
     def move(self, entry: Entry) -> int:

@@ -185,7 +185,7 @@ struct Lz4 {
 // The chunk opens with its size and its blocks', and each block with its stored length. A block
 // that would not shrink is stored as it is.
 __device__ bool decode_lz4(const byte* in, int length, Chunk& chunk) {
-    if (length < 12 || big_endian(in, 8) != (word)chunk.size) return false;
+    if (length < 12 || big_endian(in, 8) != (word)chunk.size || in[8] >= 128) return false;
     const word block = big_endian(in + 8, 4);
     int at = 12;
     while (chunk.done < chunk.size) {

@@ -34,7 +34,7 @@ class Direct(Algorithm):
         count, width = self._filtered.shape[:2]
         arrays = self._filtered.reshape(count, width, -1), out, self._lines
         if self.device.is_gpu:
-            grid = blocks_for(out.shape[2], 16), blocks_for(out.shape[1], 16)
+            grid = blocks_for(out.shape[2], 32), blocks_for(out.shape[1], 32)
             kernel = "direct.cu:back_project"
             launch("recon.kernels", kernel, grid, (256,), *arrays, count, width, *out.shape)
         else:

@@ -61,7 +61,8 @@ class Fourier(Algorithm):
         self._lines = put(lines.view(np.uint8)) if self.device.is_gpu else lines
         self._before = put(before)
         offsets = [np.array(part) - geometry.size // 2 for part in geometry.region]
-        down, across = (put(1 / self._kernel_transform(each)) for each in offsets)
+        gains = 1 / self._kernel_transform(np.arange(geometry.size // 2 + 1))
+        down, across = (put(gains[np.abs(each)]) for each in offsets)
         self._correction = down[:, None] * across
         self._crop = [slice(o[0] + self._size // 2, o[-1] + self._size // 2 + 1) for o in offsets]
         self._grids = Workspace(self.device, (sizes.block + 1) // 2, (self._size, self._size))

@@ -17,12 +17,15 @@ constexpr int SIDE = 16, DEPTH = 32, THREADS = SIDE * SIDE;
 constexpr int PITCH = 40, FOOT_ROWS = 56, STAGES = 3;
 // Sums are kept in halves over this many views, then added to floats.
 constexpr int HALF_SUM = 8;
-// The texels start this far before the band's first row and column. Their last row and last two
-// columns are zero, and stand in for everything outside.
+// The texels start this far before the band's first row and column. Their last row is zero, and
+// stands in for every row outside.
 constexpr int BORDER = 2;
 // Rows are fixed-point numbers whose fraction's top 10 bits fall on a half's mantissa. As a
 // subnormal half, that is the fraction times 2^-14, which the texels' steps make up for.
 constexpr float FIXED_ONE = 1 << 26, STEP_GAIN = 1 << 14;
+constexpr unsigned HALF_UNIT = 1 << 15;
+// This many voxels' rows are worked out in full, and the others' from those and a rounded shift.
+constexpr int STRIDE = 8;
 
 // A power of two that brings the largest value under 1, so that scaling rounds nothing.
 __device__ float scale_for(float largest) {
@@ -78,11 +81,13 @@ __device__ __forceinline__ uint2 load_texel(unsigned address) {
     return texel;
 }
 
-__device__ __forceinline__ void copy_ahead(unsigned target, const void* source) {
+// Two texels, or zeros.
+__device__ __forceinline__ void copy_ahead(unsigned target, const void* source, bool is_there) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+                 ::"r"(target), "l"(source), "r"(unsigned(is_there)) : "memory");
 #else
-    *(uint4*)__cvta_shared_to_generic(target) = *(const uint4*)source;
+    *(uint4*)__cvta_shared_to_generic(target) = is_there ? *(const uint4*)source : make_uint4(0, 0, 0, 0);
 #endif
 }
 
@@ -100,6 +105,8 @@ __device__ __forceinline__ void await_oldest_copies() {
 }
 
 __device__ __forceinline__ __half2 as_halves(unsigned bits) { return *(const __half2*)&bits; }
+
+__device__ __forceinline__ unsigned tops(unsigned low, unsigned high) { return __byte_perm(low, high, 0x7632); }
 
 __device__ View place(const float4* matrix, float x0, float y0, float z0, int top, int rows, int pitch) {
     const float4 a = matrix[0], b = matrix[1], c = matrix[2];
@@ -147,22 +154,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
     }
     __syncthreads();
 
-    // The empty asm keeps the compiler from working this address out again at every use.
+    // An empty asm keeps the compiler from working an address out again at every use.
     unsigned footprints = __cvta_generic_to_shared(shared);
     asm("" : "+r"(footprints));
-    constexpr int ACROSS = PITCH / 2, DOWN = THREADS / ACROSS;
-    const int my_column = threadIdx.x < ACROSS * DOWN ? threadIdx.x % ACROSS * 2 : PITCH, my_row = threadIdx.x / ACROSS;
+    // Four threads share each row of a footprint.
+    const int my_column = threadIdx.x % 4 * 2, my_row = threadIdx.x / 4;
     const unsigned my_place = footprints + my_row * ROW_BYTES + my_column * sizeof(uint2);
     auto fetch = [&](int number, unsigned stage) {
-        if (number < views) {
-            const int4 foot = *(const int4*)&placed[number].column;
-            const int wanted = my_column < foot.z ? foot.w - my_row : 0;
-            // Unsigned, so that what lies before the texels is sent to their zeros too.
-            const unsigned column = number * rows * pitch + min(unsigned(foot.x + my_column), unsigned(pitch - 2));
+        const int4 foot = *(const int4*)&placed[min(number, views - 1)].column;
+        if (number < views && my_row < foot.w) {
+            // Unsigned, so that a row before the texels is sent to their zeros too.
+            const int row = min(unsigned(foot.y + my_row), unsigned(rows - 1)), column = foot.x + my_column;
+            const uint2* source = texels + ((number * rows + row) * pitch + column);
+            asm("" : "+l"(source));
 #pragma unroll
-            for (int r = 0; r < FOOT_ROWS; r += DOWN) {
-                const unsigned row = min(unsigned(foot.y + my_row + r), unsigned(rows - 1));
-                if (r < wanted) copy_ahead(my_place + stage + r * ROW_BYTES, texels + (column + row * pitch));
+            for (int c = 0; c < PITCH; c += 8) {
+                if (c < foot.z - my_column) {
+                    copy_ahead(my_place + stage + c * sizeof(uint2), source + c, unsigned(column + c) < pitch);
+                }
             }
         }
         end_copies();
@@ -189,14 +198,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
                 const __half2 weights = __floats2half2_rn(left, right);
                 const unsigned column = footprints + stage + int(whole) * int(sizeof(uint2));
                 // Half a unit of the 10 bits that are used turns their truncation into rounding.
-                unsigned at = __float2uint_rn(v * FIXED_ONE) + (1u << 15);
-                const int step = __float2int_rn(slope * FIXED_ONE);
+                const unsigned at = __float2uint_rn(v * FIXED_ONE) + HALF_UNIT;
+                const unsigned step = __float2uint_rn(slope * FIXED_ONE);
 #pragma unroll
-                for (int k = 0; k < DEPTH; ++k, at += step) {
-                    const uint2 texel = load_texel(column + (at >> 26) * ROW_BYTES);
-                    const __half2 fraction = __high2half2(as_halves(at & 0x03ff0000));
-                    const __half2 value = __hfma2(fraction, as_halves(texel.y), as_halves(texel.x));
-                    recent[k] = __hfma2(value, weights, recent[k]);
+                for (int k = 0; k < DEPTH; k += 2) {
+                    // Two voxels' rows share a word, so that one instruction serves both.
+                    const int near = k % STRIDE;
+                    const unsigned ahead = (k - near) * step + HALF_UNIT;
+                    const unsigned both = tops(at + near * step, at + (near + 1) * step) + (k == near ? 0 : tops(ahead, ahead));
+                    const __half2 fractions = as_halves(both & 0x03ff03ff);
+#pragma unroll
+                    for (int n = 0; n < 2; ++n) {
+                        // This multiplies the byte that has four times the row.
+                        const uint2 texel = load_texel(__dp4a(both & 0xfc00fc00, ROW_BYTES / 4 << (8 + 16 * n), column));
+                        const __half2 fraction = n ? __high2half2(fractions) : __low2half2(fractions);
+                        const __half2 value = __hfma2(fraction, as_halves(texel.y), as_halves(texel.x));
+                        recent[k + n] = __hfma2(value, weights, recent[k + n]);
+                    }
                 }
             } else if (view.is_direct && inverse > 0 && whole >= -BORDER && whole < pitch - BORDER) {
                 const uint2* column = texels + number * rows * pitch + int(whole) + BORDER;

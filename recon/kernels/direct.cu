@@ -3,10 +3,11 @@
 // `filtered` is (views, width, 8), so that one position serves all slices. `lines` is (views, 3):
 // the column of a view's filtered row is lines . (x, y, 1) for the voxel at [y, x] of `volume`,
 // which is (slices, height, breadth). Every such column lies inside the row.
-// A thread has one voxel of every slice, and a warp a patch of 8 x 4. The block's corner is placed
-// in double, once per view, so that float is exact enough for the rest.
+// A thread has 2 x 2 voxels of every slice, and a warp 8 x 4 threads. The rate of loads is what
+// bounds the kernel, and those four voxels lie between the same four columns. The block's corner
+// is placed in double, once per view, so that float is exact enough for the rest.
 
-constexpr int SIDE = 16, THREADS = SIDE * SIDE, SLICES = 8;
+constexpr int SIDE = 32, THREADS = 256, SLICES = 8, TAPS = 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS) back_project(
     const float4* __restrict__ filtered, float* __restrict__ volume, const double* __restrict__ lines,
@@ -14,9 +15,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) back_project(
     __shared__ float4 placed[THREADS];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int x0 = blockIdx.x * SIDE, y0 = blockIdx.y * SIDE;
-    const int x = x0 + warp % 2 * 8 + lane % 8, y = y0 + warp / 2 * 4 + lane / 8;
-    const float dx = min(x, int(breadth) - 1) - x0, dy = min(y, int(height) - 1) - y0;
-    float sum[SLICES] = {};
+    const int dx = warp % 2 * 16 + lane % 8 * 2, dy = warp / 2 * 8 + lane / 8 * 2;
+    const float last = width - TAPS;
+    float sum[4][SLICES] = {};
     for (int first = 0; first < views; first += THREADS) {
         const int count = min(THREADS, int(views) - first);
         __syncthreads();
@@ -26,25 +27,34 @@ extern "C" __global__ void __launch_bounds__(THREADS) back_project(
             placed[threadIdx.x] = make_float4(line[0], line[1], corner - whole, whole);
         }
         __syncthreads();
-#pragma unroll 4
-        for (int n = 0; n < count; ++n) {
+        const float4* row = filtered + 2 * first * width;
+        for (int n = 0; n < count; ++n, row += 2 * width) {
             const float4 line = placed[n];
-            const float at = line.x * dx + line.y * dy + line.z, whole = floorf(at);
-            const float right = at - whole, left = 1 - right;
-            const float4* taps = filtered + 2 * ((first + n) * width + int(whole + line.w));
+            const float own = line.x * dx + line.y * dy + line.z;
+            // Voxels beyond the volume's edge may land beyond the row's.
+            const float lowest = floorf(own + fminf(line.x, 0) + fminf(line.y, 0)) + line.w;
+            const float column = fminf(fmaxf(lowest, 0), last), at = own - (column - line.w);
+            const float4* taps = row + 2 * int(column);
 #pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                const float4 a = taps[half], b = taps[2 + half];
-                sum[4 * half + 0] += left * a.x + right * b.x;
-                sum[4 * half + 1] += left * a.y + right * b.y;
-                sum[4 * half + 2] += left * a.z + right * b.z;
-                sum[4 * half + 3] += left * a.w + right * b.w;
+            for (int tap = 0; tap < TAPS; ++tap) {
+                const float4 a = taps[2 * tap], b = taps[2 * tap + 1];
+                const float values[SLICES] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+#pragma unroll
+                for (int voxel = 0; voxel < 4; ++voxel) {
+                    const float place = at + (voxel & 1 ? line.x : 0) + (voxel & 2 ? line.y : 0);
+                    const float weight = __saturatef(1 - fabsf(place - tap));
+#pragma unroll
+                    for (int slice = 0; slice < SLICES; ++slice) sum[voxel][slice] += weight * values[slice];
+                }
             }
         }
     }
-    if (x >= breadth || y >= height) return;
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-        if (slice < slices) volume[(slice * height + y) * breadth + x] = sum[slice];
+    for (int voxel = 0; voxel < 4; ++voxel) {
+        const int x = x0 + dx + voxel % 2, y = y0 + dy + voxel / 2;
+#pragma unroll
+        for (int slice = 0; slice < SLICES; ++slice) {
+            if (x < breadth && y < height && slice < slices) volume[(slice * height + y) * breadth + x] = sum[voxel][slice];
+        }
     }
 }

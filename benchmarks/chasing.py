@@ -1,0 +1,105 @@
+"""A loop of reads that each depend on the last, driven by the kernel and by the host."""
+
+import functools
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import gdsbatch
+from benchmarks.common import ratios, require, say, seconds, workload
+from gdsbatch.bench import drop_from_cache
+from gdsbatch.coalesce import Requests
+from gdsbatch.device import choose_device, cpu_count
+from gdsbatch.fetcher import Fetcher, staging_for
+from gdsbatch.layouts.base import File
+from gdsbatch.ranges import fetch_ranges
+from gdsbatch.sizes import BLOCK, GIB
+
+# Walkers, and the steps that each takes.
+_WALKS = {1: 200, 32: 50, 1024: 4}
+# A walker reads a block of P's noisy frames, and its first word chooses the next block.
+_SOURCE = """
+#include <gdsbatch.cuh>
+typedef unsigned long long word;
+
+extern "C" __global__ void step(word* offsets, const word* blocks, long long count) {
+    offsets[blockIdx.x] = (blocks[512 * blockIdx.x] + offsets[blockIdx.x]) % count * 4096;
+}
+
+extern "C" __global__ void walk(
+    gdsbatch::Queue queue, word* offsets, word* blocks, long long count, long long steps) {
+    word *block = blocks + 512 * blockIdx.x, *offset = offsets + blockIdx.x;
+    while (steps-- && queue.read(*offset, 4096, block) == gdsbatch::DONE) {
+        *offset = (*block + *offset) % count * 4096;
+    }
+}
+"""
+
+
+@contextmanager
+def _busy_cores(count: int) -> Iterator[None]:
+    with ExitStack() as spinning:
+        for _ in range(count):
+            command = [sys.executable, "-Sc", "print(flush=True)\nwhile True: pass"]
+            child = spinning.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            spinning.callback(child.kill)
+            child.stdout.readline()
+        yield
+
+
+def _end_of_walk(path: Path, offset: int, count: int, steps: int) -> int:
+    for _ in range(steps):
+        word = int(np.fromfile(path, np.uint64, 1, offset=offset)[0])
+        offset = (word + offset) % 2**64 % count * BLOCK
+    return offset
+
+
+def chasing(folder: Path, rounds: int) -> None:
+    """The host's form keeps its engine open between steps, which `read_ranges` would not."""
+    device, path = choose_device("cuda"), workload("P", folder)
+    xp, count, random = device.xp, path.stat().st_size // BLOCK, np.random.default_rng(0)
+    module = xp.RawModule(code=_SOURCE, options=(f"-I{gdsbatch.get_include()}",))
+
+    def by_kernel(offsets: Any, blocks: Any, steps: int) -> None:
+        queue.run(module.get_function("walk"), offsets.shape, (1,), (offsets, blocks, count, steps))
+
+    def by_host(offsets: Any, blocks: Any, steps: int) -> None:
+        for _ in range(steps):
+            wanted = offsets.get()
+            fetch_ranges(fetcher, Requests(0 * wanted, wanted, 0 * wanted + BLOCK), blocks)
+            module.get_function("step")(offsets.shape, (1,), (offsets, blocks, count))
+        device.synchronize()
+
+    def timed(form: Any, walkers: int, steps: int) -> float:
+        starts = random.integers(0, count, walkers) * BLOCK
+        offsets, blocks = xp.asarray(starts), xp.empty(walkers * BLOCK, np.uint8)
+        elapsed = seconds(functools.partial(form, offsets, blocks, steps))
+        require(offsets[-1] == _end_of_walk(path, int(starts[-1]), count, steps), "a walk's end")
+        drop_from_cache(path)
+        return 1e3 * elapsed / steps
+
+    drop_from_cache(path)
+    with (
+        gdsbatch.open_queue(path) as queue,
+        closing(Fetcher([File.at(path)], device, "auto", *staging_for(GIB))) as fetcher,
+    ):
+        for form in (by_kernel, by_host):
+            timed(form, max(_WALKS), 1)
+        for host, cores in (("idle", 0), ("busy", cpu_count())):
+            with _busy_cores(cores):
+                for walk in _WALKS.items():
+                    pairs = [
+                        (timed(by_kernel, *walk), timed(by_host, *walk)) for _ in range(rounds)
+                    ]
+                    ours, theirs = map(list, zip(*pairs, strict=True))
+                    say(
+                        f"{walk[0]} at once, {host} host",
+                        ms_a_step=ours,
+                        driven_by_the_host=theirs,
+                        times_as_fast=ratios(theirs, ours),
+                    )
