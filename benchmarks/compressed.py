@@ -49,20 +49,25 @@ _CODECS = {
     "Zstd": hdf5plugin.Zstd(),
     "Blosc": hdf5plugin.Blosc(),
 }
-_COUNTS, _FRAMES, _LIMIT = (100, 20000), 32, "2GiB"
+_COUNTS, _LIMIT = (100, 20000), "2GiB"
+# Frames that are decoded together. HDF5 takes long to encode them, so they are copies of a few.
+_FRAMES, _DIFFERENT = 32, 4
 
 
 def decoding(folder: Path, rounds: int) -> None:
     """GB/s of output, from memory to memory."""
     device, path = choose_device("cuda"), folder / "frames.h5"
-    scan = Simulation(np.arange(_FRAMES) * 5.0, 1024, 2048, CENTERS["P"], 511.5)
-    light = np.exp(-to_numpy(scan.attenuation(range(_FRAMES), device)))
+    scan = Simulation(np.arange(_DIFFERENT) * 45.0, 1024, 2048, CENTERS["P"], 511.5)
+    light = np.exp(-to_numpy(scan.attenuation(range(_DIFFERENT), device)))
     for counts in _COUNTS:
         frames = (np.random.default_rng(0).poisson(counts * light) + DARK_LEVEL).astype("u2")
+        frames = np.tile(frames, (_FRAMES // _DIFFERENT, 1, 1))
         for name, codec in _CODECS.items():
             with h5py.File(path, "w") as file:
-                data = file.create_dataset("data", data=frames, chunks=(1, 1024, 2048), **codec)
-                stored = [data.id.read_direct_chunk((n, 0, 0)) for n in range(_FRAMES)]
+                data = file.create_dataset(
+                    "data", data=frames[:_DIFFERENT], chunks=(1, 1024, 2048), **codec
+                )
+                stored = [data.id.read_direct_chunk((n % _DIFFERENT, 0, 0)) for n in range(_FRAMES)]
             layout = open_layout(path, None, None)
             chunks, on_gpu = [chunk for _, chunk in stored], "not done"
             if framing := framing_of(layout):
@@ -118,20 +123,21 @@ def _by_blocks(
 def _by_chunks(
     kernel: ChunkKernel, chunks: list[bytes], frames: np.ndarray, rounds: int
 ) -> list[float]:
-    """As in a job with a small limit: many threads, each with two frames in its buffer."""
+    """As under a 2 GiB limit: four threads, each with eight frames in its buffer."""
     device = choose_device("cuda")
-    pairs = [chunks[first : first + 2] for first in range(0, len(chunks), 2)]
-    buffers = [Buffer(device, 3 * kernel.size) for _ in pairs]
-    for buffer, pair in zip(buffers, pairs, strict=True):
-        buffer.array[: sum(map(len, pair))].set(np.frombuffer(b"".join(pair), np.uint8))
+    groups = [chunks[first : first + 8] for first in range(0, len(chunks), 8)]
+    buffers = [Buffer(device, 9 * kernel.size) for _ in groups]
+    for buffer, group in zip(buffers, groups, strict=True):
+        buffer.array[: sum(map(len, group))].set(np.frombuffer(b"".join(group), np.uint8))
 
-    def work(buffer: Buffer, pair: list[bytes]) -> None:
-        places, lengths = np.array([[0, len(pair[0])], [*map(len, pair)]])
+    def work(buffer: Buffer, group: list[bytes]) -> None:
+        lengths = np.array([*map(len, group)])
+        places = np.cumsum(lengths) - lengths
         require(kernel.decode(buffer, places, lengths).all(), "a sound chunk was refused")
 
-    with ThreadPoolExecutor(len(pairs), initializer=device.start_thread) as pool:
-        times = [seconds(lambda: list(pool.map(work, buffers, pairs))) for _ in range(rounds + 1)]
-    decoded = b"".join(each.spare[: 2 * kernel.size].get().tobytes() for each in buffers)
+    with ThreadPoolExecutor(len(groups), initializer=device.start_thread) as pool:
+        times = [seconds(lambda: list(pool.map(work, buffers, groups))) for _ in range(rounds + 1)]
+    decoded = b"".join(each.spare[: 8 * kernel.size].get().tobytes() for each in buffers)
     require(decoded == frames.tobytes(), "the frames")
     return [frames.nbytes / each / 1e9 for each in times[1:]]
 

@@ -14,6 +14,8 @@ from gdsbatch.errors import Error, InputError, cause
 HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 # A stop is orderly for this long. After that the process just ends, which outputs also survive.
 _GRACE_SECONDS = 0.9
+# A thread whose transfer has ended waits this long for the interpreter. The default is 5 ms.
+_SWITCH_SECONDS = 2e-4
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -47,6 +49,7 @@ def warn(message: str) -> None:
 
 def run(command: click.Command, name: str) -> NoReturn:
     """Exit with 0 when done, 1 for a failure, 2 for bad input, and 128 + N for signal N."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     signal.set_wakeup_fd(writing)

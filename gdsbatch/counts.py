@@ -1,7 +1,8 @@
 """What reading has done, or would do."""
 
+import operator
 import threading
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 
 from gdsbatch.display import html_table
 from gdsbatch.sizes import format_size
@@ -22,7 +23,7 @@ class Counts:
     bytes_cached: int = field(default=0, compare=False)
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Counts(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def _repr_html_(self) -> str:
         sizes = {

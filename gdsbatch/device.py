@@ -73,7 +73,7 @@ class Device:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Run work on a new stream of the GPU, beside whatever is queued, and wait for it."""
-        with self.xp.cuda.Stream(non_blocking=True, priority=-1):
+        with self.xp.cuda.Stream(non_blocking=True):
             yield
             self.synchronize()
 

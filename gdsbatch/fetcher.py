@@ -30,10 +30,12 @@ _OVERHEAD = 0.015
 Deliver = Callable[[Buffer, Parts], None]
 
 
-def staging_for(limit: int, whole: int = 0, few: int = _FEW_BUFFERS) -> tuple[int, int]:
+def staging_for(
+    limit: int, whole: int = 0, few: int = _FEW_BUFFERS, largest: int = _LARGEST_BUFFER
+) -> tuple[int, int]:
     """The size and number of staging buffers under a memory limit; `whole` bytes must fit one."""
     total = min(limit // _STAGING_SHARE, _MOST_STAGING)
-    size = min(round_down(total // few), _LARGEST_BUFFER)
+    size = min(round_down(total // few), largest)
     size = max(size, _SMALLEST_BUFFER, round_up(whole) + BLOCK)
     return size, max(total // size, 1)
 

@@ -1,6 +1,7 @@
 """`gdsbatch.read_ranges`: byte ranges of any file, coalesced."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import closing
 from typing import Any
@@ -56,12 +57,17 @@ def read_ranges(
 
 def fetch_ranges(fetcher: Fetcher, requests: Requests, out: Array) -> None:
     """Fill `out` with the requests, after the work already queued on the current stream."""
-    fetch_to(fetcher, requests, address_of(out) + np.cumsum(requests.size) - requests.size)
+    targets = address_of(out) + np.cumsum(requests.size) - requests.size
+    fetch_to(fetcher, requests, targets, fetcher.device.mark())
 
 
-def fetch_to(fetcher: Fetcher, requests: Requests, targets: np.ndarray) -> None:
-    """The same, with an address for each request."""
-    ready = fetcher.device.mark()
+def fetch_to(
+    fetcher: Fetcher,
+    requests: Requests,
+    targets: np.ndarray,
+    ready: Callable[[], None] = lambda: None,
+) -> None:
+    """Put each request at its address, once `ready` has returned."""
 
     def deliver(buffer: Buffer, parts: Parts) -> None:
         table = np.zeros((len(parts.size), scatter.COLUMNS), np.int64)

@@ -16,15 +16,18 @@ from gdsbatch.queue import Flow
 from gdsbatch.slab import Slab
 from gdsbatch.window import Window, is_decoded_whole, windows_of
 
-# Each staging buffer has a thread, and decoding whole chunks needs many.
+# Each staging buffer has a thread, and the host's decoders need many.
 _DECODERS = 16
 
 _Reading = tuple[deque[tuple[Slab, Array]], list[Future[None]]]
 
 
-def _staging(layout: Layout, limit: int) -> tuple[int, int]:
+def _staging(layout: Layout, device: Device, limit: int) -> tuple[int, int]:
     """A filtered chunk must fit one buffer, both as stored and as decoded."""
     whole = max(layout.chunk_bytes, int(layout.extents.size.max(initial=0)))
+    # The GPU needs many chunks at once too, but runs only a few streams' kernels side by side.
+    if ChunkKernel.of(layout, device):
+        return staging_for(limit, whole, largest=limit)
     if is_decoded_whole(layout):
         return staging_for(limit, whole, _DECODERS)
     return staging_for(limit, whole if layout.filters else 0)
@@ -32,7 +35,7 @@ def _staging(layout: Layout, limit: int) -> tuple[int, int]:
 
 def reading_overhead(layout: Layout, device: Device, limit: int) -> int:
     """The part of a memory limit that reading takes for itself, leaving the rest for results."""
-    size, count = _staging(layout, limit)
+    size, count = _staging(layout, device, limit)
     if device.is_gpu:
         return size * count * (2 if framing_of(layout) or ChunkKernel.of(layout, device) else 1)
     # On the CPU a filtered batch is held three times: staged, copied out, and decoded.
@@ -59,7 +62,9 @@ class Streamer:
     ) -> None:
         self.layout, self.device, self.engine, self.limit = layout, device, engine, limit
         self.room = limit - reading_overhead(layout, device, limit)
-        self.fetcher = Fetcher(layout.files, device, engine, *_staging(layout, limit), tally)
+        self.fetcher = Fetcher(
+            layout.files, device, engine, *_staging(layout, device, limit), tally
+        )
 
     def close(self) -> None:
         self.fetcher.close()
@@ -70,7 +75,7 @@ class Streamer:
 
     def windows_as_if(self, layout: Layout, selections: Iterable[Selection]) -> Iterator[Window]:
         """Those that it would make for another layout on the same storage."""
-        limits = replace(self.fetcher.limits, staging=_staging(layout, self.limit)[0])
+        limits = replace(self.fetcher.limits, staging=_staging(layout, self.device, self.limit)[0])
         room = self.limit - reading_overhead(layout, self.device, self.limit)
         return windows_of(layout, selections, limits, self.fetcher.costs, room)
 

@@ -5,7 +5,7 @@ import pytest
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(5))
 def test_the_notebooks_run_and_leave_nothing(tmp_path, number):
     import nbformat
     from nbclient import NotebookClient

@@ -44,7 +44,7 @@ class ChunkKernel:
         is_sound = device.xp.empty(len(places), bool)
         arrays = buffer.array, device.put(np.column_stack([places, lengths])), buffer.spare
         arguments = *arrays, is_sound, int(self.is_lz4), self.size, self.item
-        # A buffer holds only a few frames, so the GPU is filled by many buffers at once.
+        # A chunk occupies one multiprocessor for milliseconds, so other buffers must not wait.
         with device.aside():
             launch("gdsbatch.kernels", "expand.cu:decode", (len(places),), (_THREADS,), *arguments)
         return to_numpy(is_sound)

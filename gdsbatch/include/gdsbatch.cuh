@@ -64,7 +64,7 @@ public:
     // Waits until the request has ended. The result is never PENDING.
     __device__ Status wait(Ticket& ticket) const {
         const long long start = now();
-        for (unsigned pause = 1000; poll(ticket) == PENDING; pause += pause < 50000 ? pause / 4 : 0) {
+        for (unsigned pause = 1000; poll(ticket) == PENDING; pause += pause < 16000 ? pause / 4 : 0) {
             if (is_overdue(start)) return ticket.status = TIMED_OUT;
             __nanosleep(pause);
         }

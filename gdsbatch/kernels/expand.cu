@@ -268,8 +268,14 @@ struct Deflate {
 
     __device__ Outcome next(int& at, Token& token) const {
         token = {};
-        const int letter = letters.find(peek(at)), symbol = letter / 16;
-        at += letter % 16;
+        unsigned bits = peek(at);
+        auto use = [&](int count) {
+            const int value = bits & ((1 << count) - 1);
+            bits >>= count, at += count;
+            return value;
+        };
+        const int letter = letters.find(bits), symbol = letter / 16;
+        use(letter % 16);
         if (!letter || symbol > 285 || at > end) return BROKEN;
         if (symbol == 256) return END;
         if (symbol < 256) {
@@ -278,11 +284,11 @@ struct Deflate {
         }
         // After the first few, every 4 lengths and every 2 distances take one more extra bit.
         const int rank = symbol - 257, extra = rank / 4 - 1;
-        token.match = rank == 28 ? 258 : 3 + (rank < 8 ? rank : ((4 + rank % 4) << extra) + take(at, extra));
-        const int distance = distances.find(peek(at)), far = distance / 16, more = far / 2 - 1;
-        at += distance % 16;
+        token.match = rank == 28 ? 258 : 3 + (rank < 8 ? rank : ((4 + rank % 4) << extra) + use(extra));
+        const int distance = distances.find(bits = peek(at)), far = distance / 16, more = far / 2 - 1;
+        use(distance % 16);
         if (!distance || far > 29) return BROKEN;
-        token.back = 1 + (far < 4 ? far : ((2 + far % 2) << more) + take(at, more));
+        token.back = 1 + (far < 4 ? far : ((2 + far % 2) << more) + use(more));
         return MORE;
     }
 

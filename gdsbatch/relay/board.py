@@ -6,6 +6,7 @@ other's memory and reads only its own, so that no waiting crosses the bus.
 """
 
 import enum
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from gdsbatch.device import Device, address_of, to_numpy
 TAKEN, TURN = 1, 8
 # The words of `counters`.
 TICKETS, NEXT, WAS_FULL, TIMED_OUT = range(4)
+_GATHERING_SECONDS = 2e-4
 
 
 class Status(enum.IntEnum):
@@ -68,9 +70,15 @@ class Board:
         fields = [*map(address_of, arrays), self.capacity, round(self.timeout * 1e9)]
         return np.array([(fields,)], [("fields", np.int64, len(fields))])
 
-    def take(self) -> Posts:
-        """The requests posted since the last call. Each must be answered."""
-        slots = np.flatnonzero(self.posted != self._seen)
+    def take(self, expected: int) -> Posts:
+        """The requests posted since the last call. Each must be answered.
+
+        It waits briefly for the `expected` number, since a round costs more than many requests.
+        """
+        deadline = time.perf_counter() + _GATHERING_SECONDS
+        while len(slots := np.flatnonzero(self.posted != self._seen)) < expected:
+            if time.perf_counter() > deadline:
+                break
         self._seen[slots] = self.posted[slots]
         return Posts(slots, *self.requests[slots].T)
 
@@ -85,8 +93,8 @@ class Board:
 
     def _publish(self, part: slice) -> None:
         if self.device.is_gpu:
-            self.answers[part].set(self._given[part])
-            self.device.synchronize()
+            # A copy that runs late takes newer words, which are as true.
+            self.answers[part].set(self._given[part], self.device.xp.cuda.get_current_stream())
         else:
             self.answers[part] = self._given[part]
 

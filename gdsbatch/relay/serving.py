@@ -96,13 +96,13 @@ class RequestQueue:
         self, launch: GpuLaunch | ThreadLaunch, arguments: Sequence[Any]
     ) -> InputError | None:
         """Returns the error for the first request that was refused."""
-        board, refusal = self._board, None
+        board, refusal, answered = self._board, None, 0
         try:
             arrays = [a for a in arguments if is_fillable(a) and device_of(a) == board.device]
             spans = [(address_of(array), address_of(array) + array.nbytes) for array in arrays]
             while True:
-                has_ended, posts = launch.has_ended(), board.take()
-                if len(posts.slot):
+                has_ended, posts = launch.has_ended(), board.take(answered)
+                if answered := len(posts.slot):
                     refusal = self._serve(posts, spans, refusal)
                 elif has_ended:
                     return refusal
@@ -124,7 +124,7 @@ class RequestQueue:
         is_good = has_room & ~is_beyond
         requests = Requests(np.zeros(is_good.sum(), np.int64), offset[is_good], size[is_good])
         fetch_to(self._fetcher, requests, destination[is_good])
-        self._board.answer(slot, np.where(is_good, Status.DONE, Status.BAD_RANGE))
+        self._board.answer(slot, np.where(is_good, Status.DONE.value, Status.BAD_RANGE.value))
         self._fetcher.tally.add(Counts(len(requests.size)))
         if refusal or is_good.all():
             return refusal

@@ -20,19 +20,22 @@ class Direct(Algorithm):
 
     def allocate(self, sizes: Sizes) -> None:
         super().allocate(sizes)
-        shape = sizes.views, len(self.filter.columns), self.largest_block // 2, 2
+        # Slices lie side by side in groups of what one load takes: 4 on the GPU, and 8 on the CPU.
+        groups = 2 if self.device.is_gpu else 1
+        shape = sizes.views, groups, len(self.filter.columns), self.largest_block // groups // 2, 2
         self._filtered = self.device.xp.zeros(shape, np.float32)
         (ys, xs), (by_x, by_y, _, start) = self.geometry.region, self.geometry.matrices[:, 0].T
         corner = start + by_x * xs.start + by_y * ys.start - self.filter.columns[0]
         self._lines = self.device.put(np.stack([by_x, by_y, corner], axis=1))
 
     def add(self, block: Array, views: slice, rows: range) -> None:
-        filtered = self.filter.filtered(block, views)
-        self._filtered[:, :, : len(filtered)] = filtered.transpose(1, 2, 0, 3)
+        for pair, lines in enumerate(self.filter.filtered(block, views)):
+            group, place = divmod(pair, self._filtered.shape[3])
+            self._filtered[:, group, :, place] = lines
 
     def project(self, slices: range, views: slice, out: Array) -> None:
-        count, width = self._filtered.shape[:2]
-        arrays = self._filtered.reshape(count, width, -1), out, self._lines
+        count, groups, width = self._filtered.shape[:3]
+        arrays = self._filtered.reshape(count, groups * width, -1), out, self._lines
         if self.device.is_gpu:
             grid = blocks_for(out.shape[2], 32), blocks_for(out.shape[1], 32)
             kernel = "direct.cu:back_project"

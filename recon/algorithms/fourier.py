@@ -40,7 +40,7 @@ class Fourier(Algorithm):
 
     def memory(self, sizes: Sizes) -> int:
         grids = Workspace.memory(self.device, (sizes.block + 1) // 2, (self._size, self._size))
-        tables = 4 * math.prod(self.geometry.slice_shape) + 128 * sizes.views
+        tables = 4 * sum(self.geometry.slice_shape) + 128 * sizes.views
         # Each CPU thread spreads into a strip of 16 rows of 16 floats.
         strips = (
             0
@@ -62,9 +62,8 @@ class Fourier(Algorithm):
         self._before = put(before)
         offsets = [np.array(part) - geometry.size // 2 for part in geometry.region]
         gains = 1 / self._kernel_transform(np.arange(geometry.size // 2 + 1))
-        down, across = (put(gains[np.abs(each)]) for each in offsets)
-        self._correction = down[:, None] * across
-        self._crop = [slice(o[0] + self._size // 2, o[-1] + self._size // 2 + 1) for o in offsets]
+        self._gains = [put(gains[np.abs(each)]) for each in offsets]
+        self._corner = [int(each[0]) + self._size // 2 for each in offsets]
         self._grids = Workspace(self.device, (sizes.block + 1) // 2, (self._size, self._size))
 
     def _lines_by_direction(self) -> tuple[np.ndarray, np.ndarray]:
@@ -114,6 +113,15 @@ class Fourier(Algorithm):
 
             in_threads(grid_spectra, size // STRIP, *arrays, _BETA)
         self._grids.transform(pairs, inverse=True)
-        images = grids[:, self._crop[0], self._crop[1]]
-        self.device.xp.multiply(images.real, self._correction, out=out[0::2])
-        self.device.xp.multiply(images.imag[: len(out) // 2], self._correction, out=out[1::2])
+        self._crop(grids, out)
+
+    def _crop(self, grids: Array, out: Array) -> None:
+        (top, left), (down, across) = self._corner, self._gains
+        if self.device.is_gpu:
+            arguments = grids, out, down, across, self._size, top, left, *out.shape
+            launch("recon.kernels", "fourier.cu:crop", (len(down), len(grids)), (256,), *arguments)
+            return
+        images = grids[:, top : top + len(down), left : left + len(across)]
+        np.multiply(images.real, across, out=out[0::2])
+        np.multiply(images.imag[: len(out) // 2], across, out=out[1::2])
+        out *= down[:, None]

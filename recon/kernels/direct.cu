@@ -1,9 +1,9 @@
 // Parallel-beam back-projection with linear interpolation, eight slices at a time.
 //
-// `filtered` is (views, width, 8), so that one position serves all slices. `lines` is (views, 3):
+// `filtered` is (views, 2, width, 4), so that one position serves all slices. `lines` is (views, 3):
 // the column of a view's filtered row is lines . (x, y, 1) for the voxel at [y, x] of `volume`,
 // which is (slices, height, breadth). Every such column lies inside the row.
-// A thread has 2 x 2 voxels of every slice, and a warp 8 x 4 threads. The rate of loads is what
+// A thread has 2 x 2 voxels of every slice, and a warp 4 x 8 threads. The rate of loads is what
 // bounds the kernel, and those four voxels lie between the same four columns. The block's corner
 // is placed in double, once per view, so that float is exact enough for the rest.
 
@@ -15,7 +15,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) back_project(
     __shared__ float4 placed[THREADS];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int x0 = blockIdx.x * SIDE, y0 = blockIdx.y * SIDE;
-    const int dx = warp % 2 * 16 + lane % 8 * 2, dy = warp / 2 * 8 + lane / 8 * 2;
+    // Eight lanes share a cycle of the cache, so they lie close together.
+    const int dx = warp % 4 * 8 + lane % 4 * 2, dy = warp / 4 * 16 + lane / 4 * 2;
     const float last = width - TAPS;
     float sum[4][SLICES] = {};
     for (int first = 0; first < views; first += THREADS) {
@@ -34,10 +35,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) back_project(
             // Voxels beyond the volume's edge may land beyond the row's.
             const float lowest = floorf(own + fminf(line.x, 0) + fminf(line.y, 0)) + line.w;
             const float column = fminf(fmaxf(lowest, 0), last), at = own - (column - line.w);
-            const float4* taps = row + 2 * int(column);
+            const float4* taps = row + int(column);
 #pragma unroll
             for (int tap = 0; tap < TAPS; ++tap) {
-                const float4 a = taps[2 * tap], b = taps[2 * tap + 1];
+                const float4 a = taps[tap], b = taps[width + tap];
                 const float values[SLICES] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 #pragma unroll
                 for (int voxel = 0; voxel < 4; ++voxel) {

@@ -6,8 +6,9 @@
 //
 // A warp has a tile of 8 x 4 points, a lane one point for all pairs, so each weight is computed
 // once and nothing is added atomically. The warp walks along every line that crosses its tile,
-// passing samples through shared memory. All lines cross near the origin, so there a whole block
-// shares one tile, and its warps take turns at the views. Those blocks come first.
+// passing samples and their weights along each axis through shared memory. All lines cross near the
+// origin, so there a whole block shares one tile, and its warps take turns at the views. Those
+// blocks come first.
 
 constexpr int PAIRS = 8, WARPS = 8, TILE_X = 8, TILE_Y = 4, CHUNK = 16;
 constexpr float RADIUS = 3.0f, PI = 3.14159265358979f;
@@ -25,20 +26,26 @@ struct Problem {
     float beta;
 };
 
+// A warp's next samples. The rows are padded, so that they fall in different banks.
+struct Stage {
+    float4 values[CHUNK][PAIRS / 2 + 1];
+    alignas(16) float across[TILE_X][CHUNK + 4], down[TILE_Y][CHUNK + 4];
+};
+
 __device__ float2 times(float2 a, float2 b) {
     return make_float2(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x);
 }
 
-__device__ float root(float x) {
-    float result;
-    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-    return result;
+// The kernel at this fraction of its radius. Beyond 1 the root is NaN, which saturates to zero.
+__device__ float weight(float distance, float exponent) {
+    float root;
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(1 - distance * distance));
+    return __saturatef(exp2f(fmaf(exponent, root, -exponent)));
 }
 
 // Adds every `stride`th of the lines that cross the tile whose corner is (x0, y0).
 __device__ __forceinline__ void gather(
-    const Problem& p, int x0, int y0, int skip, int stride, float4 (*stage)[PAIRS / 2 + 1],
-    float2 (&sum)[PAIRS]) {
+    const Problem& p, int x0, int y0, int skip, int stride, Stage& stage, float2 (&sum)[PAIRS]) {
     const int lane = threadIdx.x % 32;
     const float cx = x0 + 0.5f * (TILE_X - 1), cy = y0 + 0.5f * (TILE_Y - 1);
     const float reach = hypotf(0.5f * (TILE_X - 1) + RADIUS, 0.5f * (TILE_Y - 1) + RADIUS);
@@ -59,7 +66,6 @@ __device__ __forceinline__ void gather(
         const float high = fminf(fminf(fmaxf(xa, xb), fmaxf(ya, yb)), most);
         if (low > high) continue;
         const int last = floorf(high);
-        const float step_x = float(line.step_x) / RADIUS, step_y = float(line.step_y) / RADIUS;
         for (int k0 = ceilf(low); k0 <= last; k0 += CHUNK) {
             const int k = k0 + lane % CHUNK;
             __syncwarp();
@@ -76,27 +82,33 @@ __device__ __forceinline__ void gather(
                 const float2 zero = make_float2(0, 0);
                 const float2 a = times(factor, 2 * quad < pairs ? __ldg(sample + 2 * quad * pitch) : zero);
                 const float2 b = times(factor, 2 * quad + 1 < pairs ? __ldg(sample + (2 * quad + 1) * pitch) : zero);
-                stage[lane % CHUNK][quad] = make_float4(a.x, a.y, b.x, b.y);
+                stage.values[lane % CHUNK][quad] = make_float4(a.x, a.y, b.x, b.y);
+            }
+            // Positions reach thousands, so the offset from the tile is taken in double.
+            const int column = lane / CHUNK * TILE_X / 2, row = lane / CHUNK * TILE_Y / 2;
+            const float dx = k * line.step_x - (x0 + column), dy = k * line.step_y - (y0 + row);
+#pragma unroll
+            for (int i = 0; i < TILE_X / 2; ++i) {
+                stage.across[column + i][lane % CHUNK] = weight(fmaf(dx, 1 / RADIUS, -i / RADIUS), exponent);
+                if (i < TILE_Y / 2) stage.down[row + i][lane % CHUNK] = weight(fmaf(dy, 1 / RADIUS, -i / RADIUS), exponent);
             }
             __syncwarp();
-            // Positions reach thousands, so the offset from the tile is taken in double.
-            const float dx0 = (float(k0 * line.step_x - x0) - lane % TILE_X) / RADIUS;
-            const float dy0 = (float(k0 * line.step_y - y0) - lane / TILE_X) / RADIUS;
-            const int samples = min(CHUNK, last - k0 + 1);
 #pragma unroll
-            for (int s = 0; s < CHUNK; ++s) {
-                if (s % 4 == 0 && s >= samples) break;
-                const float dx = dx0 + s * step_x, dy = dy0 + s * step_y;
-                const float a = 1 - dx * dx, b = 1 - dy * dy;
-                // Out of reach a root is NaN, which saturates to zero.
-                const float w = __saturatef(exp2f(fmaf(exponent, root(a) + root(b), -2 * exponent)));
+            for (int s = 0; s < CHUNK; s += 4) {
+                if (s > last - k0) break;
+                const float4 x = *(const float4*)&stage.across[lane % TILE_X][s];
+                const float4 y = *(const float4*)&stage.down[lane / TILE_X][s];
+                const float weights[4] = {x.x * y.x, x.y * y.y, x.z * y.z, x.w * y.w};
 #pragma unroll
-                for (int quad = 0; quad < PAIRS / 2; ++quad) {
-                    const float4 value = stage[s][quad];
-                    sum[2 * quad].x += w * value.x;
-                    sum[2 * quad].y += w * value.y;
-                    sum[2 * quad + 1].x += w * value.z;
-                    sum[2 * quad + 1].y += w * value.w;
+                for (int i = 0; i < 4; ++i) {
+#pragma unroll
+                    for (int quad = 0; quad < PAIRS / 2; ++quad) {
+                        const float4 value = stage.values[s + i][quad];
+                        sum[2 * quad].x += weights[i] * value.x;
+                        sum[2 * quad].y += weights[i] * value.y;
+                        sum[2 * quad + 1].x += weights[i] * value.z;
+                        sum[2 * quad + 1].y += weights[i] * value.w;
+                    }
                 }
             }
         }
@@ -108,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) grid_spectra(
     const float2* spectra, float2* grids, const float2* response, const Line* lines,
     const int* before, long long pairs, long long views, long long length, long long bins,
     long long grid_size, long long core_size, float beta) {
-    __shared__ float4 stages[WARPS][CHUNK][PAIRS / 2 + 1];
+    __shared__ Stage stages[WARPS];
     __shared__ float2 partial[WARPS][PAIRS][32];
     const Problem p{spectra, response, lines, before, int(pairs), int(views), int(length), int(bins), beta};
     const int size = grid_size, core = core_size, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -160,5 +172,22 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) grid_spectra(
         if (pair < pairs) {
             point[pair * grid_size * grid_size] = make_float2(sign * sum[pair].x, sign * sum[pair].y);
         }
+    }
+}
+
+// Cuts the slices out of the transformed grids, from (`top`, `left`), and undoes the kernel's taper.
+// A pair's real part is its first slice. blockIdx.x is a row of `volume`, and blockIdx.y a pair.
+extern "C" __global__ void crop(
+    const float2* __restrict__ grids, float* __restrict__ volume, const float* __restrict__ down,
+    const float* __restrict__ across, long long size, long long top, long long left, long long slices,
+    long long height, long long breadth) {
+    const float2* source = grids + (blockIdx.y * size + top + blockIdx.x) * size + left;
+    float* target = volume + (2 * blockIdx.y * height + blockIdx.x) * breadth;
+#pragma unroll 4
+    for (int x = threadIdx.x; x < breadth; x += blockDim.x) {
+        const float2 value = source[x];
+        const float gain = down[blockIdx.x] * across[x];
+        target[x] = gain * value.x;
+        if (2 * blockIdx.y + 1 < slices) target[height * breadth + x] = gain * value.y;
     }
 }

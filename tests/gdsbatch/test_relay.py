@@ -129,7 +129,7 @@ def test_thousands_of_requesters_get_their_bytes_in_few_transfers(kernels):
         for _ in range(2):
             out, statuses = xp.full(len(expected), 7, "u1"), xp.zeros(count, "i4")
             kernels.run(queue, gather, count, table, out, statuses)
-            assert (statuses == Status.DONE).all()
+            assert (to_numpy(statuses) == Status.DONE).all()
             np.testing.assert_array_equal(to_numpy(out), expected)
         assert queue.stats.requests == 2 * count
         assert queue.stats.transfers < queue.stats.requests * (1 if xp is np else 0.1)
@@ -153,7 +153,7 @@ def test_requests_are_served_whether_or_not_they_are_awaited(kernels, awaited):
         kernels.run(queue, burst, 1, out, statuses, awaited)
         assert queue._board.counters[0] == 8 - awaited
     np.testing.assert_array_equal(to_numpy(out), NODES[:8])
-    assert (statuses == Status.DONE).sum() == awaited
+    assert statuses.tolist().count(Status.DONE) == awaited
 
 
 def test_a_full_queue_is_an_error_and_the_queue_can_be_used_again(kernels):
