@@ -21,7 +21,7 @@ from gdsbatch.ranges import fetch_ranges
 from gdsbatch.sizes import BLOCK, GIB
 
 # Walkers, and the steps that each takes.
-_WALKS = {1: 200, 32: 50, 1024: 4}
+_WALKS = {1: 60, 32: 25, 1024: 3}
 # A walker reads a block of P's noisy frames, and its first word chooses the next block.
 _SOURCE = """
 #include <gdsbatch.cuh>
@@ -60,7 +60,7 @@ def _end_of_walk(path: Path, offset: int, count: int, steps: int) -> int:
 
 
 def chasing(folder: Path, rounds: int) -> None:
-    """The host's form keeps its engine open between steps, which `read_ranges` would not."""
+    """The host reads with `read_ranges`, and also through an engine that it keeps open."""
     device, path = choose_device("cuda"), workload("P", folder)
     xp, count, random = device.xp, path.stat().st_size // BLOCK, np.random.default_rng(0)
     module = xp.RawModule(code=_SOURCE, options=(f"-I{gdsbatch.get_include()}",))
@@ -68,10 +68,16 @@ def chasing(folder: Path, rounds: int) -> None:
     def by_kernel(offsets: Any, blocks: Any, steps: int) -> None:
         queue.run(module.get_function("walk"), offsets.shape, (1,), (offsets, blocks, count, steps))
 
-    def by_host(offsets: Any, blocks: Any, steps: int) -> None:
+    def read_ranges(offsets: Any, blocks: Any) -> None:
+        gdsbatch.read_ranges(path, offsets, BLOCK, out=blocks)
+
+    def kept_open(offsets: Any, blocks: Any) -> None:
+        wanted = offsets.get()
+        fetch_ranges(fetcher, Requests(0 * wanted, wanted, 0 * wanted + BLOCK), blocks)
+
+    def by_host(read: Any, offsets: Any, blocks: Any, steps: int) -> None:
         for _ in range(steps):
-            wanted = offsets.get()
-            fetch_ranges(fetcher, Requests(0 * wanted, wanted, 0 * wanted + BLOCK), blocks)
+            read(offsets, blocks)
             module.get_function("step")(offsets.shape, (1,), (offsets, blocks, count))
         device.synchronize()
 
@@ -83,23 +89,22 @@ def chasing(folder: Path, rounds: int) -> None:
         drop_from_cache(path)
         return 1e3 * elapsed / steps
 
+    forms = by_kernel, *(functools.partial(by_host, read) for read in (read_ranges, kept_open))
     drop_from_cache(path)
     with (
         gdsbatch.open_queue(path) as queue,
         closing(Fetcher([File.at(path)], device, "auto", *staging_for(GIB))) as fetcher,
     ):
-        for form in (by_kernel, by_host):
+        for form in forms:
             timed(form, max(_WALKS), 1)
         for host, cores in (("idle", 0), ("busy", cpu_count())):
             with _busy_cores(cores):
                 for walk in _WALKS.items():
-                    pairs = [
-                        (timed(by_kernel, *walk), timed(by_host, *walk)) for _ in range(rounds)
-                    ]
-                    ours, theirs = map(list, zip(*pairs, strict=True))
+                    times = [[timed(form, *walk) for form in forms] for _ in range(rounds)]
+                    ours, public, kept = map(list, zip(*times, strict=True))
                     say(
                         f"{walk[0]} at once, {host} host",
                         ms_a_step=ours,
-                        driven_by_the_host=theirs,
-                        times_as_fast=ratios(theirs, ours),
+                        times_as_fast_as_read_ranges=ratios(public, ours),
+                        as_an_engine_kept_open=ratios(kept, ours),
                     )

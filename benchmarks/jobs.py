@@ -1,6 +1,5 @@
 """P and C from disk to disk, and P in its other forms."""
 
-import itertools
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -99,8 +98,10 @@ def parallel_in_memory(folder: Path, rounds: int) -> None:
     }
     with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
         scan = Path(shutil.copy(runs.scan, memory))
-        for _, (label, flags) in itertools.product(range(rounds), cases.items()):
-            runs.run(label, scan, Path(memory, "out"), *flags.split())
+        for label, flags in cases.items():
+            # The runs under a limit are there for their memory, which does not vary.
+            for _ in range(1 if flags else rounds):
+                runs.run(label, scan, Path(memory, "out"), *flags.split())
     for label in cases:
         runs.report(label)
 

@@ -27,7 +27,7 @@ def write_section(page: Path, name: str, results: list[dict[str, Any]], caption:
     section = re.compile(rf"(?<=<!-- {re.escape(name)} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     parts = [*_tables(results), f"`{name}`: {caption}."]
     body = "".join(f"\n{part}\n" for part in parts) + "\n"
-    text, found = section.subn(lambda _: body, page.read_text())
+    text, found = section.subn(lambda _: body, page.read_text(), count=1)
     if not found:
         raise SystemExit(f"{page} has no section for {name}")
     page.write_text(text)

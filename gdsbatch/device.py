@@ -1,6 +1,5 @@
 """The compute device: a CUDA GPU through CuPy, or the CPU through NumPy."""
 
-import ctypes
 import functools
 import mmap
 import os
@@ -16,6 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gdsbatch.driver import gpu_count, install_advice
 from gdsbatch.errors import InputError
 from gdsbatch.sizes import BLOCK, parse_size, round_up
 
@@ -185,32 +185,6 @@ def _open_gpu(index: int | None) -> Device:
             f"a GPU is visible but cannot be used ({reason}). {install_advice()}"
         ) from error
     return device
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL | None:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    return driver if driver.cuInit(0) == 0 else None
-
-
-def _ask_driver(function: str) -> int:
-    answer = ctypes.c_int(0)
-    if driver := _driver():
-        getattr(driver, function)(ctypes.byref(answer))
-    return answer.value
-
-
-def gpu_count() -> int:
-    """The GPUs that the driver shows, whether or not CuPy is installed."""
-    return _ask_driver("cuDeviceGetCount")
-
-
-def install_advice() -> str:
-    extra = "cuda12" if 0 < _ask_driver("cuDriverGetVersion") < 13000 else "cuda13"
-    return f'In a clone of gdsbatch, run: pip install ".[{extra}]"'
 
 
 def cpu_count() -> int:

@@ -103,12 +103,12 @@ class Fetcher:
 
     def warm_up(self, file: File) -> None:
         """Make all the staging, and what the engine makes for its first small and large reads."""
-        largest = min(round_up(file.size + 1), self.limits.transfer, self._staging.size)
-        reads = [Transfer(file.path, 0, n, 0, 0) for n in [BLOCK] * self.engine.depth + [largest]]
+        largest = min(round_up(file.size + 1), MIB, self._staging.size)
+        reads = [Transfer(file.path, 0, n, 0, 0) for n in (BLOCK, largest)]
         with ExitStack() as held:
             for _ in range(self._staging.count):
                 held.callback(self._staging.release, buffer := self._staging.acquire())
-                self._client.run(buffer, reads)
+                self._client.run(buffer, reads * self.engine.depth)
 
     def check_open(self) -> None:
         if self._closed:

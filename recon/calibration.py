@@ -87,7 +87,8 @@ class _Frames:
         for number, stack, frame in self._each():
             finite = xp.isfinite(frame)
             if stack.dtype.kind in "iu":
-                saturated |= frame >= np.float32(np.iinfo(stack.dtype).max)
+                # With a scalar, `>=` makes CuPy import SciPy, which is a tenth of a short job.
+                saturated |= xp.greater_equal(frame, np.float32(np.iinfo(stack.dtype).max))
             sample = to_numpy(frame[:: max(shape[0] // 16, 1)])
             if len(sample := sample[np.isfinite(sample)]):
                 # A high quantile, since the beam may light only a part of the detector.

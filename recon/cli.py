@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from gdsbatch import console
+from gdsbatch import console, driver
 from gdsbatch.version import __version__
 from recon import parsing
 from recon.options import (
@@ -64,11 +64,17 @@ def _flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
 
 
 def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
-    """A command takes from a config file only the options that it has flags for."""
+    """A command takes from a config file only the options that it has flags for.
+
+    They say which GPU it will use, so that is started here too.
+    """
     parsed = parse_options(
         {name: value for name, value in flags.items() if value != ()}, ALL_GROUPS
     )
-    return {name: value for name, value in parsed.items() if name in flags}
+    parsed = {name: value for name, value in parsed.items() if name in flags}
+    if "device" in flags and not parsed.keys() & {"workers", "scheduler"}:
+        driver.start_early(parsed.get("device", "auto"))
+    return parsed
 
 
 @click.group(context_settings=console.HELP)

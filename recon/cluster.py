@@ -15,7 +15,8 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from gdsbatch.counts import Counts
-from gdsbatch.device import choose_device, gpu_count
+from gdsbatch.device import choose_device
+from gdsbatch.driver import gpu_count
 from gdsbatch.durable import write_at
 from gdsbatch.errors import Error, InputError, StorageError, cause, reported_as
 from gdsbatch.journal import Journal

@@ -14,7 +14,8 @@ from hypothesis import HealthCheck, settings
 
 from gdsbatch import delivery, queue
 from gdsbatch.cache.recent import Recent
-from gdsbatch.device import choose_device, gpu_count
+from gdsbatch.device import choose_device
+from gdsbatch.driver import gpu_count
 from gdsbatch.engines import ENGINES
 from gdsbatch.engines.cufile import CufileEngine
 from gdsbatch.errors import InputError

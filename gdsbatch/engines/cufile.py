@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gdsbatch.coalesce import CostModel
-from gdsbatch.device import install_advice
+from gdsbatch.driver import install_advice
 from gdsbatch.engines.base import Buffer, Completion, Entry, open_direct
 from gdsbatch.errors import InputError
 from gdsbatch.mounts import is_in_memory

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gdsbatch.coalesce import CostModel
-from gdsbatch.device import install_advice
+from gdsbatch.driver import install_advice
 from gdsbatch.engines.base import Buffer, Completion, Entry
 from gdsbatch.engines.cufile import MODULES, quieten_cufile
 from gdsbatch.errors import InputError

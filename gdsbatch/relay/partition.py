@@ -11,7 +11,8 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from gdsbatch.device import Device, install_advice
+from gdsbatch.device import Device
+from gdsbatch.driver import install_advice
 from gdsbatch.errors import InputError
 from gdsbatch.relay.board import Board
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import gdsbatch
 from gdsbatch import InputError, StorageError, to_numpy
-from gdsbatch.device import gpu_count
+from gdsbatch.driver import gpu_count
 from tests.arrays import TYPES, keys, noise, orthogonally, stored
 
 

@@ -1,0 +1,44 @@
+"""What the CUDA driver can say and do before NumPy or CuPy has been imported."""
+
+import ctypes
+import functools
+import re
+import threading
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return driver if driver.cuInit(0) == 0 else None
+
+
+def _ask_driver(function: str) -> int:
+    answer = ctypes.c_int(0)
+    if driver := _driver():
+        getattr(driver, function)(ctypes.byref(answer))
+    return answer.value
+
+
+def gpu_count() -> int:
+    """The GPUs that the driver shows, whether or not CuPy is installed."""
+    return _ask_driver("cuDeviceGetCount")
+
+
+def install_advice() -> str:
+    extra = "cuda12" if 0 < _ask_driver("cuDriverGetVersion") < 13000 else "cuda13"
+    return f'In a clone of gdsbatch, run: pip install ".[{extra}]"'
+
+
+def start_early(name: str) -> None:
+    """Make a device's context in a thread, while Python imports. Its first user reports faults."""
+
+    def start(index: int) -> None:
+        card, context = ctypes.c_int(), ctypes.c_void_p()
+        if (driver := _driver()) and driver.cuDeviceGet(ctypes.byref(card), index) == 0:
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), card)
+
+    if match := re.fullmatch(r"auto|cuda(?::([0-9]{1,4}))?", name):
+        threading.Thread(target=start, args=[int(match[1] or 0)], name="gdsbatch-driver").start()
