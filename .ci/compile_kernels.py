@@ -6,12 +6,13 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
+from gdsbatch import get_include
 from gdsbatch.kernels import NVRTC_OPTIONS
 
 
 def complaints(path: Path, architecture: str) -> str:
-    headers = find_nvidia_header_directory("cudart")
-    options = [o.encode() for o in (*NVRTC_OPTIONS, f"-arch={architecture}", f"-I{headers}")]
+    headers = [f"-I{each}" for each in (find_nvidia_header_directory("cudart"), get_include())]
+    options = [o.encode() for o in (*NVRTC_OPTIONS, f"-arch={architecture}", *headers)]
     _, program = nvrtc.nvrtcCreateProgram(path.read_bytes(), str(path).encode(), 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
@@ -20,7 +21,7 @@ def complaints(path: Path, architecture: str) -> str:
 
 
 def main() -> None:
-    files = [path for package in ("gdsbatch", "recon") for path in Path(package).rglob("*.cu")]
+    files = [path for top in ("gdsbatch", "recon", "tests") for path in Path(top).rglob("*.cu")]
     found = [complaints(path, each) for path in files for each in ("sm_75", "sm_90")]
     if any(found) or not files:
         sys.exit("\n".join(filter(None, found)) or "found no kernels")

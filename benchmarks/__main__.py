@@ -57,6 +57,7 @@ ON_THE_GPU: dict[str, Benchmark] = {
     "C-stop": functools.partial(sharing.stopping, "C"),
 }
 BENCHMARKS = ON_THE_CPU | ON_THE_GPU
+ONCE = {"sizes", "P-stop", "C-stop", "GPU-workers"}
 
 
 def _machine(name: str, folder: Path) -> str:
@@ -81,7 +82,8 @@ def main(names: tuple[str, ...], folder: Path, rounds: int, write: bool) -> None
         results.clear()
         BENCHMARKS[name](folder, rounds)
         if write:
-            write_section(PAGE, name, results, f"{machine}; {rounds} round{'s' * (rounds > 1)}")
+            made = "1 round" if rounds == 1 or name in ONCE else f"{rounds} rounds"
+            write_section(PAGE, name, results, f"{machine}; {made}")
         if write and name == "sizes":
             shutil.copy(folder / transfers.PLOT, PAGE.parent)
         if name in ON_THE_GPU:
