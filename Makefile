@@ -4,6 +4,8 @@ BIN ?= .venv/bin
 # The driver's CUDA version picks the extra. Without a driver there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 GPU := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
+# Packages are compiled as they are first imported. Without that, every command would start slowly.
+unexport PYTHONDONTWRITEBYTECODE
 comma := ,
 needs = $(if $(filter .venv/bin,$(BIN)),.venv/has-$(1)-$(GPU))
 
