@@ -1,6 +1,8 @@
 """P stored a frame to a chunk: decoding alone, streaming, whole jobs, and later previews."""
 
 import functools
+import io
+import multiprocessing
 import os
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,6 @@ from typing import Any
 
 import h5py
 import hdf5plugin
-import imagecodecs
 import numpy as np
 
 import gdsbatch
@@ -142,6 +143,13 @@ def _by_chunks(
     return [frames.nbytes / each / 1e9 for each in times[1:]]
 
 
+def _encoded(scan: Path, codec: str, number: int) -> tuple[int, bytes]:
+    frame = mapped_frames(scan, "data")[number : number + 1]
+    with h5py.File(io.BytesIO(), "w") as file:
+        data = file.create_dataset("data", data=frame, chunks=frame.shape, **_CODECS[codec])
+        return data.id.read_direct_chunk((0, 0, 0))
+
+
 def _as_chunks(scan: Path, codec: str) -> Path:
     frames, path = mapped_frames(scan, "data"), scan.with_name(f"{scan.stem}-{codec}.h5")
     with h5py.File(scan) as plain, h5py.File(path, "w") as file:
@@ -149,14 +157,11 @@ def _as_chunks(scan: Path, codec: str) -> Path:
         data = file.create_dataset("exchange/data", **shapes, **_CODECS[codec])
         for name in ("data_white", "data_dark", "theta"):
             plain.copy(f"exchange/{name}", file["exchange"])
-        if codec != "gzip":
-            data[...] = frames
-            return path
-        # HDF5's own filter has one thread, and would take minutes.
-        with ThreadPoolExecutor(cpu_count()) as pool:
-            encode = functools.partial(imagecodecs.deflate_encode, level=1)
-            for number, chunk in enumerate(pool.map(encode, frames)):
-                data.id.write_direct_chunk((number, 0, 0), chunk)
+        # HDF5's filters have one thread in a process, and would take minutes.
+        with multiprocessing.get_context("spawn").Pool(cpu_count()) as pool:
+            chunks = pool.imap(functools.partial(_encoded, scan, codec), range(len(frames)))
+            for number, (skipped, chunk) in enumerate(chunks):
+                data.id.write_direct_chunk((number, 0, 0), chunk, skipped)
     return path
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gdsbatch.driver import gpu_count, install_advice
+from gdsbatch.driver import DEVICE_NAME, gpu_count, install_advice
 from gdsbatch.errors import InputError
 from gdsbatch.sizes import BLOCK, parse_size, round_up
 
@@ -154,7 +154,7 @@ def to_numpy(array: Array) -> np.ndarray:
 
 def choose_device(name: object = "auto", warn: Callable[[str], None] = warnings.warn) -> Device:
     """The device for `auto`, `cpu`, `cuda` or `cuda:N`."""
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", str(name))
+    match = DEVICE_NAME.fullmatch(str(name))
     if not match:
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if name == "cpu" or (name == "auto" and not gpu_count()):

@@ -5,6 +5,9 @@ import functools
 import re
 import threading
 
+# Its group is the index of a GPU.
+DEVICE_NAME = re.compile(r"auto|cpu|cuda(?::([0-9]{1,9}))?")
+
 
 @functools.cache
 def _driver() -> ctypes.CDLL | None:
@@ -40,5 +43,5 @@ def start_early(name: str) -> None:
         if (driver := _driver()) and driver.cuDeviceGet(ctypes.byref(card), index) == 0:
             driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), card)
 
-    if match := re.fullmatch(r"auto|cuda(?::([0-9]{1,4}))?", name):
+    if name != "cpu" and (match := DEVICE_NAME.fullmatch(name)):
         threading.Thread(target=start, args=[int(match[1] or 0)], name="gdsbatch-driver").start()

@@ -36,10 +36,15 @@ def mount_of(path: Path) -> Mount:
     return best
 
 
-def is_in_memory(path: Path) -> bool:
-    return _is_in_memory(path.parent if path.is_file() else path)
+def kind_of(path: Path) -> str:
+    """The type of the path's file system, looked up once for a folder."""
+    return _kind_of(path.parent if path.is_file() else path)
 
 
 @functools.lru_cache(maxsize=64)
-def _is_in_memory(folder: Path) -> bool:
-    return mount_of(folder).kind in ("tmpfs", "ramfs")
+def _kind_of(folder: Path) -> str:
+    return mount_of(folder).kind
+
+
+def is_in_memory(path: Path) -> bool:
+    return kind_of(path) in ("tmpfs", "ramfs")

@@ -103,7 +103,8 @@ class RequestQueue:
             while True:
                 has_ended, posts = launch.has_ended(), board.take(answered)
                 if answered := len(posts.slot):
-                    refusal = self._serve(posts, spans, refusal)
+                    refused = self._serve(posts, spans)
+                    refusal = refusal or refused
                 elif has_ended:
                     return refusal
                 else:
@@ -114,9 +115,7 @@ class RequestQueue:
         finally:
             launch.join()
 
-    def _serve(
-        self, posts: Posts, spans: list[tuple[int, int]], refusal: InputError | None
-    ) -> InputError | None:
+    def _serve(self, posts: Posts, spans: list[tuple[int, int]]) -> InputError | None:
         slot, offset, size, destination = posts
         is_beyond, has_room = is_outside(self._file, offset, size), size == 0
         for start, end in spans:
@@ -126,8 +125,8 @@ class RequestQueue:
         fetch_to(self._fetcher, requests, destination[is_good])
         self._board.answer(slot, np.where(is_good, Status.DONE.value, Status.BAD_RANGE.value))
         self._fetcher.tally.add(Counts(len(requests.size)))
-        if refusal or is_good.all():
-            return refusal
+        if is_good.all():
+            return None
         first = np.argmin(is_good)
         if is_beyond[first]:
             return outside_error(self._file, "a kernel's request", offset[first], size[first])

@@ -14,7 +14,7 @@ import gdsbatch
 from gdsbatch import InputError, StorageError, queue, to_numpy
 from gdsbatch.bench import drop_from_cache
 from gdsbatch.device import CPU, choose_device
-from gdsbatch.engines import cufile
+from gdsbatch.engines import aio, cufile, posix
 from gdsbatch.engines.base import Buffer, Entry
 from gdsbatch.engines.posix import PosixEngine
 from gdsbatch.staging import Staging
@@ -215,3 +215,79 @@ def test_posix_reads_a_cached_file_from_the_page_cache_even_in_condas_python(fil
     assert is_direct()
     file.read_bytes()
     assert not is_direct()
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The number of reads in each of posix's runs."""
+    try:
+        assert aio.IS_KNOWN
+        aio.Context(1)
+    except (AssertionError, OSError):
+        pytest.skip("Linux's asynchronous I/O is not available here")
+    read, lengths = aio.Context.read, []
+    monkeypatch.setattr(aio.Context, "read", lambda c, r: lengths.append(len(r)) or read(c, r))
+    monkeypatch.setattr(posix, "kind_of", lambda path: "ext4")
+    return lengths
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_neighbours_in_a_buffer_are_read_together(file, device, runs, monkeypatch, is_cached):
+    monkeypatch.setattr(posix, "_is_cached", lambda path: is_cached)
+    monkeypatch.setattr(os, "preadv", None)
+    engine, buffers = PosixEngine(), [Buffer(choose_device(device), 12 * 4096) for _ in range(2)]
+    handle, places = engine.open(file, False, True), [0, 1, 2, 4, 5, 6, 7, 8]
+    for buffer in buffers:
+        buffer.array.fill(7)
+    choose_device(device).synchronize()
+    reads = [
+        Entry(handle, (50 * place + number) * 4096, 4096, buffer, place * 4096, False)
+        for place in places
+        for number, buffer in enumerate(buffers)
+    ]
+    assert carry_out(engine, reads) == [4096] * 16
+    assert sorted(runs) == [3, 3, 5, 5]
+    blocks = BYTES[: 500 * 4096].reshape(-1, 4096)
+    for number, buffer in enumerate(buffers):
+        expected = np.full((12, 4096), 7)
+        expected[places] = blocks[50 * np.array(places) + number]
+        np.testing.assert_array_equal(to_numpy(buffer.array), expected.ravel())
+    engine.close(handle)
+
+
+@pytest.mark.parametrize("fault", ["the end", "a closed file", "no context"])
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_fault_in_a_run_is_that_of_one_entry(file, device, runs, monkeypatch, fault, place):
+    engine, buffer = PosixEngine(), Buffer(choose_device(device), 3 * 4096)
+    handle, tail = engine.open(file, False, True), len(BYTES) // 4096 * 4096
+    reads = [Entry(handle, 8192 * n, 4096, buffer, 4096 * n, False) for n in range(3)]
+    if fault == "the end":
+        reads[place].offset = tail
+    elif fault == "a closed file":
+        reads[place].handle = 1 << 30
+        engine._quick.add(1 << 30)
+    else:
+        monkeypatch.setattr(aio, "_SETUP", -1)
+    outcomes = carry_out(engine, reads)
+    assert runs == ([] if fault == "no context" else [3])
+    if fault == "a closed file":
+        assert outcomes.pop(place).errno == errno.EBADF
+        del reads[place]
+    for entry, outcome in zip(reads, outcomes, strict=True):
+        expected = BYTES[entry.offset :][:4096]
+        assert outcome == len(expected)
+        np.testing.assert_array_equal(to_numpy(buffer.array[entry.start :][:outcome]), expected)
+    engine.close(handle)
+
+
+def test_each_read_of_a_network_disk_has_its_own_thread(file, runs, monkeypatch):
+    monkeypatch.setattr(posix, "kind_of", lambda path: "fuse.sshfs")
+    monkeypatch.setattr(posix, "is_in_memory", lambda path: False)
+    monkeypatch.setattr(posix, "_is_cached", lambda path: False)
+    engine, buffer = PosixEngine(), Buffer(CPU, 3 * 4096)
+    handle, everyone, preadv = engine.open(file, False, True), threading.Barrier(3), os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: [everyone.wait(30), preadv(*given)][1])
+    reads = [Entry(handle, 8192 * n, 4096, buffer, 4096 * n, False) for n in range(3)]
+    assert carry_out(engine, reads) == [4096] * 3
+    assert not runs
+    engine.close(handle)
