@@ -24,9 +24,9 @@ test: $(call needs,test)
 test-gpu: $(call needs,test)
 	GDSBATCH_REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
 
-# FOLDER is on the storage to measure.
+# FOLDER is on the storage to measure. ONLY names some of the benchmarks.
 performance: test-gpu
-	$(BIN)/python -m benchmarks --write $(if $(FOLDER),--folder "$(FOLDER)")
+	$(BIN)/python -m benchmarks --write $(ONLY) $(if $(FOLDER),--folder "$(FOLDER)")
 
 lint: $(call needs,test) $(call needs,lint)
 	$(BIN)/ruff check .

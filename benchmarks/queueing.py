@@ -33,7 +33,7 @@ _STORAGE = {
     "5 ms, 1 at once": (5e-3, 1),
     "5 ms, 64 at once": (5e-3, 64),
 }
-_DEPTHS, _GAPS = (4, 24, 128), (16 * KIB, 256 * KIB, 4 * MIB)
+_DEPTHS, _GAPS = (4, 48, 128), (16 * KIB, 256 * KIB, 4 * MIB)
 _SHAPE, _LIMIT = (256, 256, 1024), "128MiB"
 _ROWS = [np.s_[:, row] for row in range(_SHAPE[1])]
 

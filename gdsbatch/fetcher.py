@@ -21,7 +21,7 @@ from gdsbatch.staging import Staging
 
 _STAGING_SHARE = 16
 _MOST_STAGING = 256 * MIB
-_LARGEST_BUFFER = 16 * MIB
+_LARGEST_BUFFER = 32 * MIB
 _SMALLEST_BUFFER = 4 * BLOCK
 _FEW_BUFFERS = 4
 # Transfers are cut at the size where a request costs this fraction of what its bytes do.

@@ -23,11 +23,12 @@ def scatter(device: Device, table: np.ndarray, strides: np.ndarray, stored: np.d
 
         twin(table, strides, stored.itemsize, swap)
         return
-    device_strides = device.xp.asarray(strides)
+    # One upload, since each costs the calling thread several turns at the interpreter.
+    both = device.xp.asarray(np.concatenate([table.ravel(), strides.ravel()]))
     for first in range(0, len(table), _ROWS_PER_LAUNCH):
         rows = table[first : first + _ROWS_PER_LAUNCH]
         elements = int(rows[:, COUNTS].prod(axis=1).mean())
         grid = (len(rows), min(blocks_for(elements, _THREADS * _ELEMENTS_PER_THREAD), 1024))
-        arguments = (device.xp.asarray(rows), device_strides, stored.itemsize, swap)
+        arguments = both[first * COLUMNS :], both[table.size :], stored.itemsize, swap
         launch("gdsbatch.kernels", "scatter.cu:scatter", grid, (_THREADS,), *arguments)
     device.synchronize()

@@ -18,7 +18,7 @@ from gdsbatch.sizes import MIB
 from gdsbatch.slab import Slab, column_of, slabs_of
 
 _FIRST_WINDOW = 64 * MIB
-_GROWTH = 4
+_GROWTH = 8
 # Windows grow until a request costs this fraction of what its transfer's bytes do.
 _OVERHEAD = 0.08
 # These two bound a window's plan, and so the host memory that planning takes.

@@ -25,8 +25,9 @@ from gdsbatch.engines.base import Buffer, Completion, Entry, open_direct
 from gdsbatch.mounts import is_in_memory, kind_of
 from gdsbatch.sizes import BLOCK, MIB
 
-_BOUNCE = 4 * MIB
-_RUN_ENTRIES, _RUN_BYTES = 8, _BOUNCE
+# With the extra block, a slice's header does not take a turn of its own.
+_BOUNCE = 4 * MIB + BLOCK
+_RUN_ENTRIES = 16
 # On another file system, the reads of a run might wait for each other.
 _LOCAL = ("ext4", "xfs", "btrfs")
 _CACHE_SAMPLES = 12
@@ -36,7 +37,7 @@ _RWF_NOWAIT = 8
 class PosixEngine:
     name = "posix"
     costs = CostModel(seconds_per_request=20e-6, bytes_per_second=3e9)
-    depth, deepest = 24, 128
+    depth, deepest = 48, 128
     largest = 32 * MIB
 
     def __init__(self) -> None:
@@ -113,7 +114,7 @@ def _continues(run: list[Entry], entry: Entry) -> bool:
     return (
         len(run) < _RUN_ENTRIES
         and entry.start == run[-1].start + run[-1].size
-        and entry.start + entry.size - run[0].start <= _RUN_BYTES
+        and entry.start + entry.size - run[0].start <= _BOUNCE
     )
 
 
