@@ -7,7 +7,7 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
 from gdsbatch import get_include
-from gdsbatch.kernels import NVRTC_OPTIONS
+from gdsbatch.runtime.kernels import NVRTC_OPTIONS
 
 
 def complaints(path: Path, architecture: str) -> str:

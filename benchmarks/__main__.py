@@ -21,8 +21,8 @@ from benchmarks import (
 )
 from benchmarks.common import log, results
 from benchmarks.page import write_section
-from gdsbatch.device import choose_device, cpu_count
-from gdsbatch.support import gds_mode
+from gdsbatch.runtime.device import choose_device, cpu_count
+from gdsbatch.transport.gds import gds_mode
 
 Benchmark = Callable[[Path, int], None]
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"

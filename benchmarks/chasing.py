@@ -12,13 +12,13 @@ import numpy as np
 
 import gdsbatch
 from benchmarks.common import ratios, require, say, seconds, workload
-from gdsbatch.bench import drop_from_cache
-from gdsbatch.coalesce import Requests
-from gdsbatch.device import choose_device, cpu_count
-from gdsbatch.fetcher import Fetcher, staging_for
-from gdsbatch.layouts.base import File
-from gdsbatch.ranges import fetch_ranges
-from gdsbatch.sizes import BLOCK, GIB
+from gdsbatch.cli.bench import drop_from_cache
+from gdsbatch.read.coalesce import Requests
+from gdsbatch.read.fetcher import Fetcher, staging_for
+from gdsbatch.read.ranges import fetch_ranges
+from gdsbatch.runtime.device import choose_device, cpu_count
+from gdsbatch.runtime.files import File
+from gdsbatch.runtime.sizes import BLOCK, GIB
 
 # Walkers, and the steps that each takes.
 _WALKS = {1: 60, 32: 25, 1024: 3}

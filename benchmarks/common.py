@@ -16,9 +16,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from gdsbatch.bench import drop_from_cache
-from gdsbatch.sizes import MIB
-from recon.options import flag
+from gdsbatch.cli.bench import drop_from_cache
+from gdsbatch.runtime.sizes import MIB
+from recon.settings.options import flag
 
 _PIECE = 16 * MIB
 # A disk-to-disk floor allows this for starting Python and CUDA.

@@ -29,18 +29,18 @@ from benchmarks.common import (
     workload,
 )
 from benchmarks.runs import Runs
-from gdsbatch.bench import drop_from_cache
-from gdsbatch.cache import disk_folder
-from gdsbatch.codecs import decode
-from gdsbatch.codecs.bitshuffle import HEADER, LENGTH
-from gdsbatch.codecs.blockwise import decode_blocks, walk_blocks
-from gdsbatch.codecs.chunkwise import ChunkKernel
-from gdsbatch.device import choose_device, cpu_count, to_numpy
-from gdsbatch.engines.base import Buffer
-from gdsbatch.layouts import open_layout
-from gdsbatch.layouts.framing import Framing, framing_of
-from gdsbatch.sizes import round_up
-from recon.simulate import DARK_LEVEL, Simulation
+from gdsbatch.cli.bench import drop_from_cache
+from gdsbatch.formats.codecs import decode
+from gdsbatch.formats.codecs.bitshuffle import HEADER, LENGTH
+from gdsbatch.formats.codecs.blockwise import decode_blocks, walk_blocks
+from gdsbatch.formats.codecs.chunkwise import ChunkKernel
+from gdsbatch.formats.codecs.framing import Framing, framing_of
+from gdsbatch.formats.opening import open_layout
+from gdsbatch.runtime.cache_settings import disk_folder
+from gdsbatch.runtime.device import choose_device, cpu_count, to_numpy
+from gdsbatch.runtime.sizes import round_up
+from gdsbatch.transport.engines.base import Buffer
+from recon.app.simulate import DARK_LEVEL, Simulation
 
 _CODECS = {
     "bitshuffle-LZ4": hdf5plugin.Bitshuffle(),

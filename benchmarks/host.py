@@ -9,10 +9,10 @@ from skimage.transform import iradon
 
 import recon
 from benchmarks.common import ratios, recon_command, require, say, seconds
-from gdsbatch.coalesce import Limits, Requests, coalesce
-from gdsbatch.device import CPU
-from gdsbatch.sizes import MIB
-from recon.simulate import Simulation
+from gdsbatch.read.coalesce import Limits, Requests, coalesce
+from gdsbatch.runtime.device import CPU
+from gdsbatch.runtime.sizes import MIB
+from recon.app.simulate import Simulation
 
 
 def host(_: Path, rounds: int) -> None:

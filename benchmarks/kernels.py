@@ -10,8 +10,8 @@ import numpy as np
 import recon
 from benchmarks.common import ratios, require, say, seconds
 from benchmarks.peers import astra_fdk, nabu_fbp, peer
-from gdsbatch.device import Array, choose_device
-from recon.simulate import Simulation
+from gdsbatch.runtime.device import Array, choose_device
+from recon.app.simulate import Simulation
 
 
 def gpu_seconds(work: Callable[[], Any]) -> float:

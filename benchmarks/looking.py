@@ -12,13 +12,13 @@ import recon
 from benchmarks.common import CENTERS, remove, require, run_recon, say, seconds, workload
 from benchmarks.kernels import gpu_seconds
 from benchmarks.peers import peer
-from gdsbatch.bench import drop_from_cache
-from gdsbatch.device import Array, choose_device
-from recon.corrections import rings
-from recon.corrections.paganin import Paganin, filter_length
-from recon.corrections.zingers import remove_zingers
-from recon.simulate import Simulation
-from recon.stages import Stage, cut, flow
+from gdsbatch.cli.bench import drop_from_cache
+from gdsbatch.runtime.device import Array, choose_device
+from recon.app.simulate import Simulation
+from recon.prepare.corrections import rings
+from recon.prepare.corrections.paganin import Paganin, filter_length
+from recon.prepare.corrections.zingers import remove_zingers
+from recon.prepare.row_stream import Stage, cut, flow
 
 _ROWS, _BLOCK = 1024, 16
 

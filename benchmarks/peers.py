@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import log
-from gdsbatch.device import Array, device_of
+from gdsbatch.runtime.device import Array, device_of
 
 
 def peer(module: str) -> Any:

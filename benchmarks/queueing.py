@@ -17,13 +17,13 @@ import numpy as np
 
 import gdsbatch
 from benchmarks.common import mapped_frames, ratios, remove, require, say, seconds, workload
-from gdsbatch import queue
-from gdsbatch.bench import drop_from_cache
-from gdsbatch.coalesce import CostModel
-from gdsbatch.engines import ENGINES
-from gdsbatch.engines.base import Completion, Entry
-from gdsbatch.engines.posix import PosixEngine
-from gdsbatch.sizes import KIB, MIB
+from gdsbatch.cli.bench import drop_from_cache
+from gdsbatch.runtime.sizes import KIB, MIB
+from gdsbatch.transport import queue
+from gdsbatch.transport.costs import CostModel
+from gdsbatch.transport.engines import ENGINES
+from gdsbatch.transport.engines.base import Completion, Entry
+from gdsbatch.transport.engines.posix import PosixEngine
 
 _BANDWIDTH = 300e6
 # Each one's seconds for a request, and the requests that it works on at once.
@@ -97,7 +97,7 @@ def _streaming_seconds(array: Any, values: np.ndarray, keys: list[Any] = _ROWS) 
 
 def _fixed_seconds(path: Path, values: np.ndarray, depth: int, gap: int) -> float:
     pace = queue.Pace(CostModel(gap / _BANDWIDTH, _BANDWIDTH), depth)
-    with mock.patch("gdsbatch.fetcher.measured_pace", return_value=pace), _open(path) as array:
+    with mock.patch("gdsbatch.read.fetcher.measured_pace", return_value=pace), _open(path) as array:
         return _streaming_seconds(array, values)
 
 

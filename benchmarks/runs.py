@@ -18,9 +18,9 @@ import tifffile
 
 import recon
 from benchmarks.common import flags_of, log, ratios, recon_command, remove, require, say
-from gdsbatch.bench import drop_from_cache
-from gdsbatch.device import choose_device
-from gdsbatch.sizes import GIB
+from gdsbatch.cli.bench import drop_from_cache
+from gdsbatch.runtime.device import choose_device
+from gdsbatch.runtime.sizes import GIB
 
 _CHECKED_SLICE = 700
 _BARE_CONTEXT = "import cupy, time; cupy.zeros(1).get(); time.sleep(0.3)"

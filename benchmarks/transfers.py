@@ -10,14 +10,14 @@ import numpy as np
 
 import gdsbatch
 from benchmarks.common import direct_write_seconds, ratios, remove, require, say, seconds, workload
-from gdsbatch.bench import drop_from_cache, measure, plot
-from gdsbatch.device import choose_device
-from gdsbatch.engines import ENGINES
-from gdsbatch.engines.cufile import load_cufile
-from gdsbatch.queue import Client, Transfer
-from gdsbatch.sizes import BLOCK, GIB, MIB, round_down
-from gdsbatch.staging import Staging
-from gdsbatch.support import gds_mode
+from gdsbatch.cli.bench import drop_from_cache, measure, plot
+from gdsbatch.runtime.device import choose_device
+from gdsbatch.runtime.sizes import BLOCK, GIB, MIB, round_down
+from gdsbatch.transport.engines import ENGINES
+from gdsbatch.transport.engines.cufile import load_cufile
+from gdsbatch.transport.gds import gds_mode
+from gdsbatch.transport.queue import Client, Transfer
+from gdsbatch.transport.staging import Staging
 
 PLOT = "throughput.png"
 

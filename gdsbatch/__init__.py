@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from gdsbatch.errors import Error, InputError, StorageError
-from gdsbatch.lazy import lazy_exports
+from gdsbatch.runtime.errors import Error, InputError, StorageError
+from gdsbatch.runtime.lazy import lazy_exports
 from gdsbatch.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from gdsbatch.array import open
-    from gdsbatch.device import to_numpy
-    from gdsbatch.ranges import read_ranges
-    from gdsbatch.relay.board import Status
-    from gdsbatch.relay.serving import get_include, open_queue
-    from gdsbatch.volume import create
+    from gdsbatch.read.array import open
+    from gdsbatch.read.ranges import read_ranges
+    from gdsbatch.read.relay.board import Status
+    from gdsbatch.read.relay.serving import get_include, open_queue
+    from gdsbatch.runtime.device import to_numpy
+    from gdsbatch.write.array import create
 
 __all__ = [
     "Error",
@@ -27,14 +27,4 @@ __all__ = [
     "to_numpy",
 ]
 
-__getattr__, __dir__ = lazy_exports(
-    __name__,
-    __all__,
-    Status="relay.board",
-    create="volume",
-    get_include="relay.serving",
-    open="array",
-    open_queue="relay.serving",
-    read_ranges="ranges",
-    to_numpy="device",
-)
+__getattr__, __dir__ = lazy_exports(__name__), __all__.copy

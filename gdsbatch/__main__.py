@@ -1,3 +1,3 @@
-from gdsbatch.cli import main
+from gdsbatch.cli.main import main
 
 main()

@@ -1,3 +1,3 @@
-from recon.cli import main
+from recon.app.cli import main
 
 main()

@@ -12,13 +12,14 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gdsbatch import delivery, queue
-from gdsbatch.cache.recent import Recent
-from gdsbatch.device import choose_device
-from gdsbatch.driver import gpu_count
-from gdsbatch.engines import ENGINES
-from gdsbatch.engines.cufile import CufileEngine
-from gdsbatch.errors import InputError
+from gdsbatch.read import delivery
+from gdsbatch.read.cache.recent import Recent
+from gdsbatch.runtime.device import choose_device
+from gdsbatch.runtime.driver import gpu_count
+from gdsbatch.runtime.errors import InputError
+from gdsbatch.transport import queue
+from gdsbatch.transport.engines import ENGINES
+from gdsbatch.transport.engines.cufile import CufileEngine
 from tests import emulation
 from tests.doubles import CufileDouble, GatedEngine
 
@@ -53,7 +54,7 @@ def cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GDSBATCH_CACHE_DIR", str(folder))
     for name in ("GDSBATCH_CACHE_SIZE", "GDSBATCH_CACHE_MEMORY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("gdsbatch.array.recent", Recent())
+    monkeypatch.setattr("gdsbatch.read.array.recent", Recent())
     return folder
 
 
@@ -82,7 +83,9 @@ def decoder(request, monkeypatch):
 def whole_decodes(monkeypatch):
     """The sizes of the chunks that the host decodes whole."""
     sizes, decode = [], delivery.decode
-    monkeypatch.setattr("gdsbatch.delivery.decode", lambda *a: sizes.append(a[-1]) or decode(*a))
+    monkeypatch.setattr(
+        "gdsbatch.read.delivery.decode", lambda *a: sizes.append(a[-1]) or decode(*a)
+    )
     return sizes
 
 
@@ -90,7 +93,9 @@ def whole_decodes(monkeypatch):
 def children():
     """Processes that start with the imports done. A process has only one fork server."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["recon.api", "numba", "h5py", "zarr", "pytest", "tests.truth"])
+    context.set_forkserver_preload(
+        ["recon.app.api", "numba", "h5py", "zarr", "pytest", "tests.truth"]
+    )
     return context
 
 

@@ -10,7 +10,7 @@ from collections import Counter
 
 import numpy as np
 
-from gdsbatch.engines.posix import PosixEngine
+from gdsbatch.transport.engines.posix import PosixEngine
 
 COMPLETE, FAILED, CANCELED = 16, 64, 8
 

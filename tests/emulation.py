@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gdsbatch.codecs import blockwise, blosc, chunkwise
+from gdsbatch.formats.codecs import blockwise, blosc, chunkwise
 
 # Leaves out the `decoder` that uses only the host's libraries.
 with_kernels = pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def build(folder, *flags):
     """A library for each file of kernels."""
     libraries = {}
     for file, names in _KERNELS.items():
-        kernels = resources.files("gdsbatch.kernels").joinpath(f"{file}.cu").read_text()
+        kernels = resources.files("gdsbatch.formats.codecs").joinpath(f"{file}.cu").read_text()
         entries = "".join(f'extern "C" void call_{n}() {{ call({n}); }}\n' for n in names)
         (folder / f"{file}.cpp").write_text(_BEFORE + kernels + _AFTER + entries)
         command = ["g++", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", *flags, f"{file}.cpp"]
@@ -128,9 +128,9 @@ def install(libraries, monkeypatch):
     for module in (blockwise, blosc, chunkwise):
         monkeypatch.setattr(module, "launch", launch)
     for name in ("walk_blocks", "decode_blocks"):
-        monkeypatch.setattr(f"gdsbatch.blocks.{name}", _as_on_a_gpu(getattr(blockwise, name)))
+        monkeypatch.setattr(f"gdsbatch.read.blocks.{name}", _as_on_a_gpu(getattr(blockwise, name)))
     # With fewer threads it is quicker, and a small chunk still takes several rounds.
     monkeypatch.setattr(chunkwise, "_THREADS", 32)
     monkeypatch.setattr(kernels, "decode", _as_on_a_gpu(kernels.decode))
     chooser = SimpleNamespace(of=lambda layout, _: kernels.of(layout, _GPU))
-    monkeypatch.setattr("gdsbatch.delivery.ChunkKernel", chooser)
+    monkeypatch.setattr("gdsbatch.read.delivery.ChunkKernel", chooser)

@@ -1,12 +1,12 @@
 """Filtered back-projection: blocks of attenuation in, slabs out."""
 
-from gdsbatch.device import Device
-from gdsbatch.errors import InputError
+from gdsbatch import InputError
+from gdsbatch.toolkit import Device
 from recon.algorithms.base import Algorithm, Method
 from recon.algorithms.cone import Cone, FastCone
 from recon.algorithms.direct import Direct
 from recon.algorithms.fourier import Fourier
-from recon.geometry import Geometry
+from recon.geometry.geometry import Geometry
 
 
 def choose_algorithm(name: str, geometry: Geometry, device: Device, method: Method) -> Algorithm:

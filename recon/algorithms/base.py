@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from gdsbatch.device import Array, Device
+from gdsbatch.toolkit import Array, Device
 from recon.algorithms.filter import Method, RowFilter
-from recon.geometry import Geometry
+from recon.geometry.geometry import Geometry
 
 __all__ = ["Algorithm", "Method", "Sizes"]
 

@@ -5,11 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gdsbatch.device import Array
-from gdsbatch.kernels import blocks_for, in_threads, launch
-from gdsbatch.sizes import MIB, round_down, round_up
+from gdsbatch.toolkit import MIB, Array, blocks_for, in_threads, launch, round_down, round_up
 from recon.algorithms.base import Algorithm, Sizes
-from recon.geometry import Geometry
+from recon.geometry.geometry import Geometry
 
 # The shape of cone_fast.cu's tiles, and of its shared memory.
 TILE_DEPTH, _TILE_SIDE = 32, 16
@@ -110,9 +108,9 @@ class Cone(Algorithm):
             grid = blocks_for(breadth, 16), blocks_for(height, 16), blocks_for(depth, 8)
             source = band, out, matrices, *band.shape, rows[0], rows[-1]
             target = *corner, breadth, height, depth, part.start, part.stop
-            launch("recon.kernels", "cone.cu:back_project", grid, (256,), *source, *target)
+            launch(__package__, "cone.cu:back_project", grid, (256,), *source, *target)
             return
-        from recon.kernels.cone import back_project, transpose
+        from recon.algorithms.cone_cpu import back_project, transpose
 
         frames = np.zeros((len(part), band.shape[2] + 2, len(rows) + 4), np.float32)
         in_threads(transpose, len(part), band, frames, rows.start, part.start)
@@ -164,7 +162,7 @@ class FastCone(Cone):
         texels = len(rows) + 5, self._pitch
         grid = blocks_for(self._pitch, 128), blocks_for(texels[0], 8), len(part)
         source = band, self._texels, self._largest, *band.shape, rows[0], rows[-1], part.start
-        launch("recon.kernels", "cone_fast.cu:make_texels", grid, (128,), *source, *texels)
+        launch(__package__, "cone_fast.cu:make_texels", grid, (128,), *source, *texels)
         extent, tile = out.shape[::-1], (_TILE_SIDE, _TILE_SIDE, TILE_DEPTH)
         tiles = tuple(
             blocks_for(c % t + n, t) for c, n, t in zip(corner, extent, tile, strict=True)
@@ -172,4 +170,4 @@ class FastCone(Cone):
         arrays = self._texels, out, matrices[part.start : part.stop], self._largest
         arguments = *arrays, len(part), rows[0], *texels, *corner, *extent
         kernel = "cone_fast.cu:back_project"
-        launch("recon.kernels", kernel, tiles, (256,), *arguments, shared=_SHARED_BYTES)
+        launch(__package__, kernel, tiles, (256,), *arguments, shared=_SHARED_BYTES)

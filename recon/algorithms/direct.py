@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from gdsbatch.device import Array, cpu_count
-from gdsbatch.kernels import blocks_for, in_threads, launch
+from gdsbatch.toolkit import Array, blocks_for, cpu_count, in_threads, launch
 from recon.algorithms.base import Algorithm, Sizes
 
 
@@ -39,8 +38,8 @@ class Direct(Algorithm):
         if self.device.is_gpu:
             grid = blocks_for(out.shape[2], 32), blocks_for(out.shape[1], 32)
             kernel = "direct.cu:back_project"
-            launch("recon.kernels", kernel, grid, (256,), *arrays, count, width, *out.shape)
+            launch(__package__, kernel, grid, (256,), *arrays, count, width, *out.shape)
         else:
-            from recon.kernels.direct import back_project
+            from recon.algorithms.direct_cpu import back_project
 
             in_threads(back_project, out.shape[1], *arrays)

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gdsbatch.device import Array, Device, cpu_count
-from gdsbatch.sizes import MIB, round_up
+from gdsbatch.toolkit import MIB, Array, Device, cpu_count, round_up
 
 # cuFFT's work area can be as large as what one call transforms.
 _PER_CALL = 96 * MIB

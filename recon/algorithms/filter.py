@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdsbatch.device import Array, Device
-from gdsbatch.kernels import in_threads, launch
+from gdsbatch.toolkit import Array, Device, in_threads, launch
 from recon.algorithms.fft import Workspace, fast_length
-from recon.geometry import Geometry
+from recon.geometry.geometry import Geometry
 
 
 def _parzen(frequency: np.ndarray) -> np.ndarray:
@@ -100,9 +99,9 @@ class RowFilter:
         if self._device.is_gpu:
             arrays = block, packed, weights, self._pads
             sizes = rows, columns, weights.shape[1], self.length, lead
-            launch("recon.kernels", "pack.cu:pack", (count, pairs), (256,), *arrays, *sizes)
+            launch(__package__, "pack.cu:pack", (count, pairs), (256,), *arrays, *sizes)
         else:
-            from recon.kernels.pack import pack
+            from recon.algorithms.pack_cpu import pack
 
             parts = packed.view(np.float32).reshape(*packed.shape, 2)
             in_threads(pack, count, block, parts, weights, self._pads, lead)

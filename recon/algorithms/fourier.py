@@ -8,11 +8,10 @@ import math
 
 import numpy as np
 
-from gdsbatch.device import Array, Device, cpu_count
-from gdsbatch.kernels import in_threads, launch
+from gdsbatch.toolkit import Array, Device, cpu_count, in_threads, launch
 from recon.algorithms.base import Algorithm, Method, Sizes
 from recon.algorithms.fft import Workspace, fast_length
-from recon.geometry import Geometry
+from recon.geometry.geometry import Geometry
 
 # The kernel's radius in grid points, as in kernels/fourier.cu, and its shape for this oversampling.
 _RADIUS, _OVERSAMPLING = 3, 1.5
@@ -107,9 +106,9 @@ class Fourier(Algorithm):
             blocks = (2 * core) ** 2 // 32 + size**2 // 256
             sizes = pairs, count, length, self._bins, size, core
             kernel = "fourier.cu:grid_spectra"
-            launch("recon.kernels", kernel, (blocks,), (256,), *arrays, self._before, *sizes, _BETA)
+            launch(__package__, kernel, (blocks,), (256,), *arrays, self._before, *sizes, _BETA)
         else:
-            from recon.kernels.fourier import STRIP, grid_spectra
+            from recon.algorithms.fourier_cpu import STRIP, grid_spectra
 
             in_threads(grid_spectra, size // STRIP, *arrays, _BETA)
         self._grids.transform(pairs, inverse=True)
@@ -119,7 +118,7 @@ class Fourier(Algorithm):
         (top, left), (down, across) = self._corner, self._gains
         if self.device.is_gpu:
             arguments = grids, out, down, across, self._size, top, left, *out.shape
-            launch("recon.kernels", "fourier.cu:crop", (len(down), len(grids)), (256,), *arguments)
+            launch(__package__, "fourier.cu:crop", (len(down), len(grids)), (256,), *arguments)
             return
         images = grids[:, top : top + len(down), left : left + len(across)]
         np.multiply(images.real, across, out=out[0::2])

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gdsbatch.device import Array, Device, device_of
-from gdsbatch.errors import InputError
-from gdsbatch.layouts.base import Layout
-from gdsbatch.streamer import limit_to_read
-from recon.options import LARGEST_SIZE, MOST_VIEWS
-from recon.parsing import AXES
+from gdsbatch import InputError
+from gdsbatch.toolkit import Array, Device, Layout, device_of, limit_to_read
+from recon.settings.options import LARGEST_SIZE, MOST_VIEWS
+from recon.settings.parsing import AXES
 
 # Frames by number, then rows and columns.
 Key = tuple[np.ndarray, range, range]

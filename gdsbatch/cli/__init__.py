@@ -1,0 +1,1 @@
+"""The `gdsbatch` command: doctor, bench and cache."""

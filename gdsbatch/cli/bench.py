@@ -1,0 +1,154 @@
+"""`gdsbatch bench`: latency and throughput against request size, with and without coalescing."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gdsbatch.read.coalesce import Requests
+from gdsbatch.read.fetcher import Fetcher, staging_for
+from gdsbatch.read.ranges import fetch_ranges
+from gdsbatch.runtime.device import Device, to_numpy
+from gdsbatch.runtime.errors import InputError, StorageError, reported_as
+from gdsbatch.runtime.files import File
+from gdsbatch.runtime.sizes import GIB, KIB, MIB, format_size
+from gdsbatch.transport.queue import Client, Transfer
+from gdsbatch.transport.staging import Staging
+
+SIZES = tuple(4 * KIB << shift for shift in range(0, 13, 2))
+_LATENCY_SAMPLES = 21
+_UNMERGED_REQUESTS = 4096
+_UNMERGED_BUFFER = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Seconds for one request alone, and bytes per second for many, unmerged and coalesced."""
+
+    engine: str
+    request_bytes: int
+    latency: float
+    uncoalesced: float
+    coalesced: float
+
+
+def drop_from_cache(path: Path) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def sample_file(path: Path, size: int) -> Iterator[Path]:
+    """The file itself, or a temporary one of random bytes in a folder."""
+    if not path.is_dir():
+        yield path
+        return
+    with (
+        reported_as(InputError, f"write a test file in {path}"),
+        tempfile.NamedTemporaryFile(dir=path, prefix=".gdsbatch-bench-") as file,
+    ):
+        random = np.random.default_rng(0)
+        for start in range(0, size, 16 * MIB):
+            file.write(random.bytes(min(16 * MIB, size - start)))
+        file.flush()
+        yield Path(file.name)
+
+
+def measure(path: Path, device: Device, engine: str, size: int) -> Iterator[Measurement]:
+    """Read a file's first `size` bytes as shuffled requests of each size, from a cold cache."""
+    file = File.at(path)
+    size = min(size, file.size)
+    if size < SIZES[0]:
+        raise InputError(f"{path} is too small to measure: give at least {format_size(SIZES[0])}")
+    for request in (each for each in SIZES if each <= size):
+        offsets = np.random.default_rng(0).permutation(size // request) * request
+        with device.current():
+            latency, unmerged = _without_coalescing(file, device, engine, offsets, request)
+            merged = _with_coalescing(file, device, engine, offsets, request)
+        yield Measurement(engine, request, latency, unmerged, merged)
+
+
+def _cold_seconds(file: File, work: Callable[[], None]) -> float:
+    drop_from_cache(file.path)
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _without_coalescing(
+    file: File, device: Device, engine: str, offsets: np.ndarray, request: int
+) -> tuple[float, float]:
+    offsets = offsets[:_UNMERGED_REQUESTS]
+    room = min(_UNMERGED_BUFFER, len(offsets) * request)
+    transfers = [
+        Transfer(file.path, offset, request, request, number * request % room)
+        for number, offset in enumerate(offsets.tolist())
+    ]
+    drop_from_cache(file.path)
+    with (
+        closing(Client(engine, write=False)) as client,
+        closing(Staging(client.engine, device, room, 1)) as staging,
+    ):
+        client.check(file.path)
+        buffer = staging.acquire()
+        try:
+            client.run(buffer, transfers[: client.engine.depth])
+            latency = statistics.median(
+                _cold_seconds(file, lambda one=[one]: client.run(buffer, one))  # type: ignore[misc]
+                for one in transfers[-_LATENCY_SAMPLES:]
+            )
+            seconds = _cold_seconds(file, lambda: client.run(buffer, transfers))
+        finally:
+            staging.release(buffer)
+    return latency, len(transfers) * request / seconds
+
+
+def _with_coalescing(
+    file: File, device: Device, engine: str, offsets: np.ndarray, request: int
+) -> float:
+    requests = Requests(np.zeros_like(offsets), offsets, np.full_like(offsets, request))
+    out = device.xp.empty(len(offsets) * request, np.uint8)
+    drop_from_cache(file.path)
+    with closing(Fetcher([file], device, engine, *staging_for(4 * GIB))) as fetcher:
+        # The first pass compiles the scatter and sets up the staging.
+        fetch_ranges(fetcher, requests, out)
+        out.fill(0)
+        seconds = _cold_seconds(file, lambda: fetch_ranges(fetcher, requests, out))
+    if (
+        to_numpy(out[:request]).tobytes()
+        != np.fromfile(file.path, np.uint8, request, offset=offsets[0]).tobytes()
+    ):
+        raise StorageError(f"the {engine} engine returned the wrong bytes from {file.path}")
+    return out.nbytes / seconds
+
+
+def plot(measurements: Sequence[Measurement], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    rate, latency = figure.subplots(1, 2)
+    for number, engine in enumerate(dict.fromkeys(each.engine for each in measurements)):
+        own = [each for each in measurements if each.engine == engine]
+        sizes, colour = [each.request_bytes for each in own], f"C{number}"
+        merged, unmerged = (
+            [getattr(m, key) / 1e9 for m in own] for key in ("coalesced", "uncoalesced")
+        )
+        rate.plot(sizes, merged, "o-", color=colour, label=f"{engine}, coalesced")
+        rate.plot(sizes, unmerged, "o--", color=colour, label=f"{engine}, not coalesced")
+        latency.plot(sizes, [each.latency * 1e3 for each in own], "o-", color=colour, label=engine)
+    for axes, label in ((rate, "throughput (GB/s)"), (latency, "latency of one request (ms)")):
+        axes.set(xscale="log", yscale="log", xlabel="request size", ylabel=label)
+        axes.set_xticks(SIZES, [format_size(size) for size in SIZES])
+        axes.tick_params(axis="x", which="minor", bottom=False)
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small")
+    figure.suptitle(title, parse_math=False)
+    with reported_as(InputError, f"write {path}"):
+        figure.savefig(path, dpi=110)

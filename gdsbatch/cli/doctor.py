@@ -1,0 +1,80 @@
+"""`gdsbatch doctor`: the probe's findings in plain words."""
+
+from pathlib import Path
+from typing import Any
+
+from gdsbatch.runtime.errors import InputError
+from gdsbatch.transport.gds import has_dma_route, run_probe
+
+_WITH_DMA = ("ext4", "xfs", "lustre", "nfs", "nfs4", "gpfs", "wekafs", "beegfs")
+
+
+def examine(path: Path, device: str, seconds: float) -> dict[str, Any]:
+    """The probe's findings, with `gds`, `engine`, `verdict` and `advice` added."""
+    findings = run_probe(path, device, seconds)
+    if findings.get("exists") is False:
+        raise InputError(f"{path} does not exist")
+    gds, verdict, advice = diagnose(findings, has_dma_route())
+    engine = next(iter(findings.get("direct_engines") or ()), "posix")
+    return {"path": str(path), **findings, "gds": gds, "engine": engine} | {
+        "verdict": verdict,
+        "advice": advice,
+    }
+
+
+def diagnose(findings: dict[str, Any], has_route: bool) -> tuple[str, str, str]:
+    """The mode, what it means, and what to do about it."""
+    step, kind = findings.get("step", "starting Python"), findings.get("file_system")
+    if engines := findings.get("direct_engines"):
+        return "direct", f"GPUDirect Storage works here, with the {engines[0]} engine.", "Nothing."
+    if "timed_out" in findings:
+        return (
+            "unknown",
+            f"The check gave up after {findings['timed_out']:g} s, while {step}.",
+            "See that the storage answers and that nvidia-smi runs. --engine posix avoids cuFile.",
+        )
+    if not findings.get("batch_works"):
+        problem = findings.get("problem", f"the check crashed while {step}")
+        if "gpu" not in findings:
+            advice = "Run on a machine with an NVIDIA GPU that CuPy can use, or stay on the CPU."
+        else:
+            advice = "Mend that if you can. Until then, the posix engine feeds the GPU."
+        return "off", f"GPUDirect Storage does not work here: {problem}.", advice
+    if not has_route:
+        reason = "the nvidia-fs kernel module is not loaded"
+        advice = (
+            "Ask an administrator to install the nvidia-gds package and run `modprobe nvidia_fs`, "
+            "or for NVMe to set use_pci_p2pdma in /etc/cufile.json."
+        )
+    elif "direct_engines" not in findings:
+        return (
+            "unknown",
+            "cuFile reads work, but its statistics, the only proof of DMA, could not be read.",
+            "Upgrade to cuFile 1.15 or later, or choose --engine cufile yourself.",
+        )
+    elif kind not in _WITH_DMA:
+        reason = f"{kind} file systems have no DMA path"
+        advice = "Keep the data on ext4 or XFS on NVMe, or on a cluster file system with GDS."
+    else:
+        reason = "cuFile chose not to use DMA for this disk"
+        advice = (
+            "Run NVIDIA's `gdscheck -p`. Usual causes: a disk that is not NVMe, a network mount "
+            "without RDMA, an IOMMU that is on, or ext4 not mounted with data=ordered."
+        )
+    verdict = f"cuFile works here only in compatibility mode, through host memory: {reason}."
+    return "compat", verdict, advice
+
+
+def report(findings: dict[str, Any]) -> str:
+    version = findings.get("cufile")
+    rows = {
+        "Path": findings["path"],
+        "File system": "mount" in findings and f"{findings['file_system']} at {findings['mount']}",
+        "GPU": findings.get("gpu", "none usable"),
+        "cuFile": version and f"{version // 1000}.{version % 1000 // 10}",
+        "KvikIO": "kvikio" in findings and ("installed" if findings["kvikio"] else "not installed"),
+        "GDS": findings["gds"],
+        "--engine auto": findings["engine"],
+    }
+    lines = [f"{name:<15}{value}" for name, value in rows.items() if value]
+    return "\n".join([*lines, "", findings["verdict"], f"What to do: {findings['advice']}"])

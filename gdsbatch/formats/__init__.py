@@ -1,0 +1,1 @@
+"""A module for each container, which says where the bytes of an array lie."""

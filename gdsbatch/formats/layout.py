@@ -1,0 +1,119 @@
+"""What every file format is reduced to: a grid of equal chunks, each stored as one extent."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from gdsbatch.formats.codecs import Filter
+from gdsbatch.formats.selection import Selection
+from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.files import File
+
+MOST_CHUNKS, MOST_BYTES = 1 << 26, 1 << 50
+_LISTED_DATASETS = 12
+
+
+class Extents(NamedTuple):
+    """The stored chunks, in the order of their row-major number in the grid.
+
+    Bit i of `skipped` is set where filter i was not applied to that chunk.
+    """
+
+    chunk: np.ndarray
+    file: np.ndarray
+    offset: np.ndarray
+    size: np.ndarray
+    skipped: np.ndarray
+
+    @classmethod
+    def of(cls, chunk: Any, offset: Any, size: Any, file: Any = 0, skipped: Any = 0) -> "Extents":
+        """From columns in any order of chunks. One number serves for a whole column."""
+        order = np.argsort(chunk)
+        columns = (np.asarray(each, np.int64) for each in (chunk, file, offset, size, skipped))
+        return cls(*(np.broadcast_to(each, order.shape)[order] for each in columns))
+
+
+class Fallback(NamedTuple):
+    """A format library's own read, for what the engines cannot fetch, and why it is needed."""
+
+    read: Callable[[Selection], np.ndarray]
+    library: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An array on disk. A contiguous one is a single chunk; edge chunks are stored full size."""
+
+    name: str
+    shape: tuple[int, ...]
+    stored: np.dtype
+    chunks: tuple[int, ...]
+    files: tuple[File, ...]
+    extents: Extents
+    # In the order in which they were applied when writing.
+    filters: tuple[Filter, ...] = ()
+    # The value of elements whose chunk was never written.
+    fill: complex = 0
+    fallback: Fallback | None = None
+    # The axes as they lie in a chunk, outermost first, where that is not their own order.
+    order: tuple[int, ...] = ()
+    # What an absent chunk may be, besides lost: a gap between a mosaic's parts, or all `fill`.
+    holes: Literal["lost", "gaps", "fill"] = "lost"
+    # What its readers have worked out, for those that follow.
+    memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        check_dtype(self.stored, self.name)
+        count_chunks(self.shape, self.chunks, self.name)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.stored.newbyteorder("=")
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.stored.itemsize
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The number of chunks along each axis."""
+        return tuple(-(-n // c) for n, c in zip(self.shape, self.chunks, strict=True))
+
+    def find(self, chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each chunk's place in `extents`, and whether it is stored at all."""
+        known = self.extents.chunk
+        if not len(known):
+            return np.zeros_like(chunk), np.zeros(len(chunk), bool)
+        place = np.minimum(known.searchsorted(chunk), len(known) - 1)
+        return place, known[place] == chunk
+
+
+def count_chunks(shape: tuple[int, ...], chunks: tuple[int, ...], name: str) -> int:
+    """The chunks in a grid. An absurd one is refused, before anything is allocated for it."""
+    if min(chunks, default=1) < 1 or max(math.prod(shape), math.prod(chunks)) > MOST_BYTES:
+        raise InputError(f"{name} is {shape} in chunks of {chunks}; the limit is 2^50 elements")
+    count = math.prod(-(-extent // width) for extent, width in zip(shape, chunks, strict=True))
+    if count > MOST_CHUNKS:
+        raise InputError(f"{name} has {count} chunks of {chunks}; the limit is {MOST_CHUNKS}")
+    return count
+
+
+def choose_dataset(path: Any, name: str | None, shapes: dict[str, tuple[int, ...]]) -> str:
+    """For a file that lacks the dataset looked for: its only one, or an error that lists them."""
+    if name is None and len(shapes) == 1:
+        return next(iter(shapes))
+    largest = sorted(shapes, key=lambda key: -math.prod(shapes[key]))[:_LISTED_DATASETS]
+    listed = ", ".join(f"{key} {shapes[key]}" for key in largest)
+    raise InputError(
+        f"{path} has no dataset {name or '/exchange/data'}. "
+        f"Choose one with --dataset: {listed or 'none'}"
+    )
+
+
+def check_dtype(dtype: np.dtype, name: str) -> None:
+    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise InputError(f"{name} has type {dtype}; only numbers of up to 64 bits are supported")

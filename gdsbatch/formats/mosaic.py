@@ -1,0 +1,117 @@
+"""An array put together from parts of others, as one layout of their bytes.
+
+Where the parts' chunks do not line up, uncompressed ones are cut into finer chunks that do.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gdsbatch.formats.layout import MOST_CHUNKS, Extents, Layout
+
+
+class Piece(NamedTuple):
+    """Along each axis, `layout`'s indices `source` go to the mosaic's indices `target`."""
+
+    layout: Layout
+    source: list[np.ndarray]
+    target: list[np.ndarray]
+
+
+def piece_of(layout: Layout, source: list[np.ndarray], target: list[np.ndarray]) -> Piece | None:
+    """Pair the axes, of which the source may have fewer. None if the shapes differ otherwise."""
+    shape, chunks, source = list(layout.shape), list(layout.chunks), list(source)
+    for axis, indices in enumerate(target):
+        is_longer = axis >= len(source) or len(source[axis]) > 1
+        if len(source) < len(target) and len(indices) == 1 and is_longer:
+            shape.insert(axis, 1)
+            chunks.insert(axis, 1)
+            source.insert(axis, np.zeros(1, np.int64))
+    if [len(each) for each in source] != [len(each) for each in target]:
+        return None
+    # A source that is shorter than was planned leaves a hole.
+    inside = [indices < extent for indices, extent in zip(source, shape, strict=True)]
+    source, target = ([a[b] for a, b in zip(e, inside, strict=True)] for e in (source, target))
+    return Piece(replace(layout, shape=tuple(shape), chunks=tuple(chunks)), source, target)
+
+
+def assemble(whole: Layout, pieces: Sequence[Piece]) -> Layout | None:
+    """`whole` with the pieces' extents, or None if one layout cannot describe them."""
+    pieces = [piece for piece in pieces if all(map(len, piece.source))]
+    if not pieces:
+        return replace(whole, extents=Extents.of([], [], []), fallback=None)
+    first = pieces[0].layout
+    kinds = {(p.layout.stored, p.layout.filters, bool(p.layout.fallback)) for p in pieces}
+    chunks, is_intact = _common_chunks(whole.shape, pieces)
+    if len(kinds) > 1 or first.dtype != whole.dtype or (first.filters and not is_intact):
+        return None
+    if math.prod(-(-n // c) for n, c in zip(whole.shape, chunks, strict=True)) > MOST_CHUNKS:
+        return None
+    files = {file: number for number, file in enumerate(whole.files)}
+    tables = []
+    for piece in pieces:
+        part = _piece_extents(piece, whole.shape, chunks)
+        if piece.layout.fill != whole.fill and len(part.chunk) < _count(piece, chunks):
+            return None
+        numbers = np.array([files[file] for file in piece.layout.files])
+        tables.append(part._replace(file=numbers[part.file]))
+    chunk, file, offset, size, skipped = map(np.concatenate, zip(*tables, strict=True))
+    extents = Extents.of(chunk, offset, size, file, skipped)
+    if not np.diff(extents.chunk).all():
+        return None
+    return replace(
+        whole,
+        stored=first.stored,
+        chunks=chunks,
+        extents=extents,
+        filters=first.filters,
+        # The extents still show which parts were written.
+        fallback=first.fallback
+        and whole.fallback
+        and whole.fallback._replace(reason=first.fallback.reason),
+    )
+
+
+def _common_chunks(shape: tuple[int, ...], pieces: Sequence[Piece]) -> tuple[tuple[int, ...], bool]:
+    """The largest chunks that each lie unbroken in a source's, and whether they are those."""
+    chunks = [1] * len(shape)
+    for axis in reversed(range(len(shape))):
+        widths = {piece.layout.chunks[axis] for piece in pieces}
+        common, is_intact = 0, len(widths) == 1
+        for layout, source, target in pieces:
+            into, to = source[axis] % layout.chunks[axis], target[axis]
+            follows = (np.diff(source[axis]) == 1) & (np.diff(to) == 1) & (into[1:] > 0)
+            edges = np.concatenate(
+                [to[np.append(True, ~follows)], to[np.append(~follows, True)] + 1]
+            )
+            common = int(np.gcd.reduce(edges[edges < shape[axis]], initial=common))
+            is_intact &= bool((into == to % layout.chunks[axis]).all())
+        if not is_intact or common % min(widths):
+            chunks[axis] = common or shape[axis]
+            return tuple(chunks), False
+        chunks[axis] = min(widths)
+    return tuple(chunks), True
+
+
+def _count(piece: Piece, chunks: tuple[int, ...]) -> int:
+    return math.prod(int((to % c == 0).sum()) for to, c in zip(piece.target, chunks, strict=True))
+
+
+def _piece_extents(piece: Piece, shape: tuple[int, ...], chunks: tuple[int, ...]) -> Extents:
+    layout = piece.layout
+    ours = theirs = into = np.zeros(1, np.int64)
+    for axis, (source, target) in enumerate(zip(piece.source, piece.target, strict=True)):
+        width, is_corner = layout.chunks[axis], target % chunks[axis] == 0
+        source, target = source[is_corner], target[is_corner]
+        ours = np.add.outer(ours * -(-shape[axis] // chunks[axis]), target // chunks[axis]).ravel()
+        theirs = np.add.outer(theirs * -(-layout.shape[axis] // width), source // width).ravel()
+        into = np.add.outer(into * width, source % width).ravel()
+    place, is_stored = layout.find(theirs)
+    _, file, offset, size, skipped = (column[place[is_stored]] for column in layout.extents)
+    if not layout.filters:
+        size = np.full_like(size, math.prod(chunks) * layout.stored.itemsize)
+    offset = offset + into[is_stored] * layout.stored.itemsize
+    return Extents(ours[is_stored], file, offset, size, skipped)

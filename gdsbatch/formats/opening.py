@@ -1,0 +1,56 @@
+"""Layouts: where in which file each element of an array lies."""
+
+import warnings
+from pathlib import Path
+
+from gdsbatch.formats.flat import Raw, mrc_layout, npy_layout, raw_layout
+from gdsbatch.formats.layout import Layout
+from gdsbatch.formats.names import TIFF_SUFFIXES, choose_series, is_series, list_files, some
+from gdsbatch.runtime.errors import InputError
+
+_MRC_SUFFIXES = (".mrc", ".mrcs", ".st", ".ali", ".rec", ".map")
+_RAW_SUFFIXES = (".raw", ".bin", ".dat", ".vol", ".img")
+
+
+def format_of(path: Path, raw: Raw | None = None) -> str:
+    """`zarr`, `series`, `raw`, `tiff`, `npy`, `mrc`, or for any other name `hdf5`."""
+    if any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup")):
+        return "zarr"
+    if is_series(path):
+        return "series"
+    suffix = path.suffix.lower()
+    if raw or suffix in _RAW_SUFFIXES:
+        return "raw"
+    known = {".npy": "npy"} | dict.fromkeys(TIFF_SUFFIXES, "tiff")
+    return "mrc" if suffix in _MRC_SUFFIXES else known.get(suffix, "hdf5")
+
+
+def open_layout(path: Path, dataset: str | None = None, raw: Raw | None = None) -> Layout:
+    """Each format's library is imported only for a file of that format."""
+    kind = format_of(path, raw)
+    if kind == "hdf5":
+        from gdsbatch.formats.hdf5 import hdf5_layout
+
+        return hdf5_layout(path, dataset)
+    if kind == "zarr":
+        from gdsbatch.formats.zarr import zarr_layout
+
+        return zarr_layout(path, dataset)
+    if dataset:
+        raise InputError(f"--dataset is for HDF5 and Zarr, and {path} is neither")
+    if kind == "raw":
+        return raw_layout(path, raw)
+    if kind in ("npy", "mrc"):
+        return npy_layout(path) if kind == "npy" else mrc_layout(path)
+    from gdsbatch.formats.series import series_layout
+    from gdsbatch.formats.tiff import tiff_layout
+
+    if kind == "tiff":
+        return tiff_layout(path)
+    images, _ = list_files(path, any_suffix=bool(raw))
+    series = choose_series(images, path)
+    if strays := sorted(set(images) - set(series.files)):
+        warnings.warn(f"not a part of {series.pattern}, so left out: {some(strays)}", stacklevel=3)
+    if missing := series.first_missing():
+        raise InputError(f"the series {path} has a gap: {missing} is missing")
+    return series_layout(series.files, str(path), raw)

@@ -1,0 +1,151 @@
+"""What the output formats have in common."""
+
+import functools
+import json
+import math
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gdsbatch.runtime.errors import InputError
+from gdsbatch.version import __version__
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Description:
+    """A volume to be written."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    dataset: str = "/exchange/data"
+    # The number of its first slice, when it is a part of a larger volume.
+    first_slice: int = 0
+    # More to record, as JSON values. `voxel_size` (mm) and `units` also go where viewers look.
+    details: dict[str, Any] = field(default_factory=dict)
+    # Adds other objects to an HDF5 output's open `h5py.File`.
+    decorate: Callable[[Any], None] | None = None
+
+    @property
+    def slice_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "program": "gdsbatch",
+            "version": __version__,
+            "shape": list(self.shape),
+            "first_slice": self.first_slice,
+            **self.details,
+        }
+
+
+@dataclass(frozen=True)
+class SliceMap:
+    """Where slices go. It is picklable, so that other processes can attach to an output.
+
+    Slot s holds `header` and then `slices_per_slot` slices, at `offsets[s]` of file
+    `paths[files[s]]`. A `padded` slot is aligned, and owns the rest of its last block.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    paths: tuple[Path, ...]
+    files: np.ndarray
+    offsets: np.ndarray
+    slices_per_slot: int
+    padded: bool
+    header: bytes = b""
+    # The next level of a pyramid, whose slices are half as high and wide.
+    coarser: "SliceMap | None" = None
+    # Each slice is a Blosc chunk, in a file that is made anew when it is written.
+    is_compressed: bool = False
+
+    @property
+    def slice_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def levels(self) -> list["SliceMap"]:
+        return [self, *(self.coarser.levels() if self.coarser else [])]
+
+
+class Format:
+    """A format in one file. `path` is the output's, or its partial's."""
+
+    is_folder = False
+
+    def space(self, volume: Description) -> int:
+        """The bytes that the output will take. Refuses a volume that the format cannot hold."""
+        raise NotImplementedError
+
+    def lay_out(self, path: Path, volume: Description) -> None:
+        """Create the output with its record, and reserve the space for its slices."""
+        raise NotImplementedError
+
+    def places(self, path: Path, volume: Description) -> SliceMap:
+        """The map of an output that has been laid out."""
+        raise NotImplementedError
+
+    def holds(self, places: SliceMap, indices: Iterable[int]) -> bool:
+        """Whether a level's files are there, and long enough for these slices."""
+        sizes = [path.stat().st_size for path in places.paths]
+        for index in indices:
+            slot, place = divmod(index, places.slices_per_slot)
+            end = places.offsets[slot] + len(places.header) + (place + 1) * places.slice_bytes
+            if end > sizes[places.files[slot]]:
+                return False
+        return True
+
+    def read_record(self, path: Path) -> dict[str, Any] | None:
+        """The record of an existing output, or None if this program did not write it."""
+        raise NotImplementedError
+
+    def amend(self, path: Path, volume: Description) -> None:
+        """Bring the record's numbers up to date, durably."""
+        raise NotImplementedError
+
+    def own_names(self, record: dict[str, Any] | None) -> set[str]:
+        """What this program writes in such a folder, as relative paths."""
+        return set()
+
+
+def padded_record(volume: Description, size: int | None = None) -> bytes:
+    """The record as JSON, with spaces after it so that its numbers can be amended in place."""
+    text = json.dumps(volume.record()).encode()
+    return text.ljust(size or len(text) + 256)
+
+
+def own_record(text: bytes | str, *keys: str) -> dict[str, Any] | None:
+    """The record at `keys` in some JSON, if this program wrote it."""
+    try:
+        record = functools.reduce(operator.getitem, keys, json.loads(text))
+    except (ValueError, TypeError, KeyError):
+        return None
+    return record if isinstance(record, dict) and record.get("program") == "gdsbatch" else None
+
+
+def check_is_image_stack(volume: Description, what: str) -> None:
+    if len(volume.shape) != 3 or volume.dtype.kind not in "iuf":
+        raise InputError(
+            f"{what} holds real numbers on three axes, not {volume.shape} {volume.dtype}"
+        )
+
+
+def one_slot(path: Path, volume: Description, offset: int) -> SliceMap:
+    """The map of slices that follow each other in one file."""
+    files, offsets = np.zeros(1, np.int64), np.array([offset])
+    return SliceMap(volume.shape, volume.dtype, (path,), files, offsets, volume.shape[0], False)
+
+
+def file_per_slice(
+    paths: Iterable[Path], shape: tuple[int, ...], dtype: np.dtype, header: bytes = b""
+) -> SliceMap:
+    """A file with a header may be longer than its slice, so it is padded."""
+    files = np.arange(shape[0])
+    return SliceMap(shape, dtype, tuple(paths), files, 0 * files, 1, bool(header), header)

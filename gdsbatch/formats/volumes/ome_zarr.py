@@ -1,0 +1,148 @@
+"""OME-Zarr 0.5: a chunk for each slice, and a pyramid that halves slices' height and width.
+
+No level mixes slices, so that a slice can be written, or written again, on its own.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gdsbatch.formats.codecs import blosc
+from gdsbatch.formats.volumes.base import (
+    Description,
+    Format,
+    SliceMap,
+    check_is_image_stack,
+    file_per_slice,
+    own_record,
+)
+from gdsbatch.runtime.durable import TEMPORARY, reserve, sync, write_whole
+from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.sizes import BLOCK, MIB, format_size, round_up
+
+_METADATA = "zarr.json"
+# Levels are added until a slice is no wider than this.
+_COARSEST = 256
+
+
+def _level_shapes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    shapes = [tuple(shape)]
+    while len(shapes) < 2 or max(shapes[-1][1:]) > _COARSEST:
+        shapes.append((shape[0], *((n + 1) // 2 for n in shapes[-1][1:])))
+    return shapes
+
+
+def _chunk_names(level: int, count: int) -> list[str]:
+    return [f"{level}/c.{index}.0.0" for index in range(count)]
+
+
+def _multiscales(volume: Description) -> list[dict[str, Any]]:
+    voxel = volume.details.get("voxel_size")
+    unit, step = ({"unit": "millimeter"}, voxel) if voxel else ({}, 1.0)
+    datasets = []
+    for level in range(len(_level_shapes(volume.shape))):
+        across, shift = step * 2**level, step * (2**level - 1) / 2
+        transformations = [
+            {"type": "scale", "scale": [step, across, across]},
+            {"type": "translation", "translation": [volume.first_slice * step, shift, shift]},
+        ]
+        datasets.append({"path": str(level), "coordinateTransformations": transformations})
+    axes = [{"name": name, "type": "space", **unit} for name in "zyx"]
+    return [{"name": "volume", "type": "mean", "axes": axes, "datasets": datasets}]
+
+
+class OmeZarrFormat(Format):
+    is_folder = True
+
+    def space(self, volume: Description) -> int:
+        check_is_image_stack(volume, "an OME-Zarr")
+        shapes = _level_shapes(volume.shape)
+        return sum(z * round_up(y * x * volume.dtype.itemsize) for z, y, x in shapes) + MIB
+
+    def lay_out(self, path: Path, volume: Description) -> None:
+        import zarr
+
+        path.mkdir()
+        # The record comes first: it is what shows that the other files are this program's.
+        self.amend(path, volume)
+        for number, level in enumerate(self.places(path, volume).levels()):
+            array = zarr.create_array(
+                {},
+                shape=level.shape,
+                chunks=(1, *level.shape[1:]),
+                dtype=level.dtype,
+                compressors=self._compressors(level.dtype),
+                chunk_key_encoding={"name": "default", "separator": "."},
+                dimension_names=tuple("zyx"),
+            )
+            folder = path / str(number)
+            folder.mkdir()
+            write_whole(folder / _METADATA, json.dumps(array.metadata.to_dict()).encode())
+            for each in () if level.is_compressed else level.paths:
+                reserve(each, level.slice_bytes)
+            sync(folder)
+
+    def _compressors(self, dtype: np.dtype) -> list[Any]:
+        return []
+
+    def places(self, path: Path, volume: Description) -> SliceMap:
+        places = None
+        for level, shape in reversed(list(enumerate(_level_shapes(volume.shape)))):
+            paths = (path / name for name in _chunk_names(level, shape[0]))
+            places = dataclasses.replace(file_per_slice(paths, shape, volume.dtype), coarser=places)
+        assert places
+        return places
+
+    def read_record(self, path: Path) -> dict[str, Any] | None:
+        file = path / _METADATA
+        return own_record(file.read_bytes(), "attributes", "gdsbatch") if file.is_file() else None
+
+    def amend(self, path: Path, volume: Description) -> None:
+        ome = {"version": "0.5", "multiscales": _multiscales(volume)}
+        attributes = {"ome": ome, "gdsbatch": volume.record()}
+        group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+        write_whole(path / _METADATA, json.dumps(group, indent=2).encode())
+
+    def own_names(self, record: dict[str, Any] | None) -> set[str]:
+        names = {_METADATA + TEMPORARY}
+        for level, shape in enumerate(_level_shapes(record["shape"]) if record else ()):
+            names |= {_METADATA, str(level), *_chunk_names(level, shape[0])}
+            names |= {f"{level}/{_METADATA}", f"{level}/{_METADATA}{TEMPORARY}"}
+        return names
+
+
+class BloscZarrFormat(OmeZarrFormat):
+    """A chunk's file exists only once it is whole."""
+
+    def space(self, volume: Description) -> int:
+        """What it takes at worst, when nothing in it compresses."""
+        plain = super().space(volume)
+        if volume.slice_bytes > blosc.LARGEST:
+            raise InputError(
+                f"--compress takes slices of up to {format_size(blosc.LARGEST)}, and these have "
+                f"{format_size(volume.slice_bytes)}"
+            )
+        return plain + BLOCK * volume.shape[0] * len(_level_shapes(volume.shape))
+
+    def _compressors(self, dtype: np.dtype) -> list[Any]:
+        return [{"name": "blosc", "configuration": blosc.settings(dtype)}]
+
+    def places(self, path: Path, volume: Description) -> SliceMap:
+        places = None
+        for level in reversed(super().places(path, volume).levels()):
+            places = dataclasses.replace(level, coarser=places, is_compressed=True)
+        assert places
+        return places
+
+    def holds(self, places: SliceMap, indices: Iterable[int]) -> bool:
+        folder = places.paths[0].parent
+        return (folder / _METADATA).exists() and all(_is_whole(places.paths[n]) for n in indices)
+
+
+def _is_whole(chunk: Path) -> bool:
+    with chunk.open("rb") as file:
+        return blosc.stated_length(file.read(blosc.HEADER)) == chunk.stat().st_size

@@ -1,0 +1,88 @@
+"""A folder of TIFFs, one per slice. Each is written in one piece: header block, pixels, padding."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import tifffile
+
+from gdsbatch.formats.volumes.base import (
+    Description,
+    Format,
+    SliceMap,
+    check_is_image_stack,
+    file_per_slice,
+    own_record,
+)
+from gdsbatch.runtime.durable import TEMPORARY, reserve, write_whole
+from gdsbatch.runtime.sizes import BLOCK, MIB, round_up
+
+RECORD = "gdsbatch.json"
+
+
+def slice_names(first: int, count: int) -> list[str]:
+    return [f"slice_{index:05d}.tif" for index in range(first, first + count)]
+
+
+class _Head(io.BytesIO):
+    """A file that forgets what lies past its first block."""
+
+    def write(self, data: Any) -> int:
+        if self.tell() < BLOCK:
+            return super().write(data)
+        self.seek(len(data), io.SEEK_CUR)
+        return len(data)
+
+
+def resolution_tags(volume: Description) -> dict[str, Any]:
+    voxel = volume.details.get("voxel_size")
+    return {"resolution": (10 / voxel,) * 2, "resolutionunit": "CENTIMETER"} if voxel else {}
+
+
+def _header(volume: Description) -> bytes:
+    head = _Head()
+    with tifffile.TiffWriter(head, bigtiff=volume.slice_bytes >= (1 << 32) - MIB) as writer:
+        place = writer.write(
+            shape=volume.shape[1:],
+            dtype=volume.dtype,
+            photometric="minisblack",
+            rowsperstrip=volume.shape[1],
+            metadata=None,
+            software="gdsbatch",
+            align=BLOCK,
+            returnoffset=True,
+            **resolution_tags(volume),
+        )
+    if place != (BLOCK, volume.slice_bytes):
+        raise OSError(f"tifffile placed the pixels at {place}, not after one block")
+    return head.getvalue()[:BLOCK].ljust(BLOCK, b"\0")
+
+
+class TiffFolderFormat(Format):
+    is_folder = True
+
+    def space(self, volume: Description) -> int:
+        check_is_image_stack(volume, "a folder of TIFFs")
+        return volume.shape[0] * (BLOCK + round_up(volume.slice_bytes)) + MIB
+
+    def lay_out(self, path: Path, volume: Description) -> None:
+        path.mkdir()
+        # The record comes first: it is what shows that the other files are this program's.
+        self.amend(path, volume)
+        for each in self.places(path, volume).paths:
+            reserve(each, BLOCK + round_up(volume.slice_bytes))
+
+    def places(self, path: Path, volume: Description) -> SliceMap:
+        paths = (path / name for name in slice_names(volume.first_slice, volume.shape[0]))
+        return file_per_slice(paths, volume.shape, volume.dtype, _header(volume))
+
+    def read_record(self, path: Path) -> dict[str, Any] | None:
+        return own_record((path / RECORD).read_bytes()) if (path / RECORD).is_file() else None
+
+    def amend(self, path: Path, volume: Description) -> None:
+        write_whole(path / RECORD, json.dumps(volume.record(), indent=2).encode() + b"\n")
+
+    def own_names(self, record: dict[str, Any] | None) -> set[str]:
+        names = [RECORD, *slice_names(record["first_slice"], record["shape"][0])] if record else []
+        return {RECORD + TEMPORARY, *names}

@@ -1,0 +1,162 @@
+"""`gdsbatch.open`: an array on disk, read a window of keys at a time."""
+
+import math
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from gdsbatch.formats.flat import Raw
+from gdsbatch.formats.layout import Layout
+from gdsbatch.formats.opening import open_layout
+from gdsbatch.formats.selection import Selection, select
+from gdsbatch.read.cache.recent import recent
+from gdsbatch.read.cache.routing import Router
+from gdsbatch.read.counts import Counts
+from gdsbatch.read.streamer import Streamer, counts_of, limit_to_read, reading_overhead
+from gdsbatch.read.window import is_decoded_whole
+from gdsbatch.runtime.device import Array, Device, choose_device, to_numpy
+from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.sizes import format_size, limit_too_small
+
+
+class DiskArray:
+    """An array in a file. Index it, or `stream` many keys so that their reads are merged."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        device: Device,
+        engine: str,
+        limit: int,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> None:
+        self._layout, self._device, self._limit, self._warn = layout, device, limit, warn
+        self._room = limit - reading_overhead(layout, device, limit)
+        self._check_fits(layout.stored.itemsize, f"reading {layout.name}")
+        self._source = Streamer(layout, device, engine, limit)
+        self._fetcher = self._source.fetcher
+        self._close = weakref.finalize(self, self._source.close)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the results: the stored type, in this machine's byte order."""
+        return self._layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def device(self) -> str:
+        return str(self._device)
+
+    @property
+    def engine(self) -> str:
+        """The engine that reads the bytes, or the format's library where only that can."""
+        return self._layout.fallback.library if self._layout.fallback else self._fetcher.engine.name
+
+    @property
+    def stats(self) -> Counts:
+        """`requests`, `transfers` and `bytes_read` so far, and the bytes decoded and cached."""
+        return self._fetcher.tally.counts
+
+    def __repr__(self) -> str:
+        return (
+            f"<gdsbatch array {self._layout.name}: {self.shape} {self.dtype}, "
+            f"to {self.device} by {self.engine}>"
+        )
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Array:
+        (array,) = self.stream([key])
+        return array
+
+    def __iter__(self) -> Iterator[Array]:
+        return self.stream(range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(to_numpy(self[...]), dtype)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Drop the reads that have not begun, and free the staging memory and the files."""
+        self._close()
+
+    def plan(self, keys: Iterable[Any]) -> Counts:
+        """The `requests`, `transfers` and `bytes_read` that `stream(keys)` would make. No I/O.
+
+        For bitshuffle-LZ4 they are an estimate.
+        """
+        selections = map(self._select, keys)
+        if is_decoded_whole(self._layout):
+            return Router(self._source, self._warn).plan(selections)
+        return counts_of(self._source.windows(selections))
+
+    def stream(self, keys: Iterable[Any]) -> Iterator[Array]:
+        """Yield `self[key]` for each key, reading ahead while the caller works."""
+        self._fetcher.check_open()
+        selections = map(self._select, keys)
+        if self._layout.filters:
+            yield from recent.stream(self._layout, self._device, selections, self._read)
+        else:
+            yield from self._read(selections)
+
+    def _read(self, selections: Iterable[Selection]) -> Generator[Array, None, None]:
+        if is_decoded_whole(self._layout):
+            return Router(self._source, self._warn).stream(selections)
+        return self._source.stream(selections)
+
+    def _select(self, key: Any) -> Selection:
+        selection = select(key, self.shape)
+        nbytes = selection.size * self.dtype.itemsize
+        self._check_fits(nbytes, f"a result of {format_size(nbytes)} from {self._layout.name}")
+        return selection
+
+    def _check_fits(self, nbytes: int, purpose: str) -> None:
+        if nbytes > self._room:
+            needed = limit_to_read(self._layout, self._device, nbytes)
+            raise limit_too_small(self._limit, needed, purpose)
+
+
+def open(
+    path: str | os.PathLike[str],
+    dataset: str | None = None,
+    *,
+    raw_shape: Sequence[int] | None = None,
+    raw_dtype: Any = None,
+    raw_offset: int = 0,
+    device: str = "auto",
+    engine: str = "auto",
+    memory_limit: int | str | None = None,
+) -> DiskArray:
+    """Open an array for reading into GPU memory, or host memory on the CPU.
+
+    `path` is an HDF5, TIFF, `.npy`, MRC or raw file, a Zarr store, or a folder or pattern of TIFFs.
+    `dataset` defaults to `/exchange/data`, or to the file's only dataset. `memory_limit` bounds
+    the staging and the results that have been read ahead.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected the path of a file, not {type(path).__name__}")
+    layout = open_layout(Path(path), dataset, Raw.of(raw_shape, raw_dtype, raw_offset))
+    chosen = choose_device(device)
+    return DiskArray(layout, chosen, engine, chosen.memory_limit(memory_limit))

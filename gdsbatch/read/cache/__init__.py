@@ -1,0 +1,1 @@
+"""Caches of decoded data. Any part may vanish at any time; the source is then read instead."""

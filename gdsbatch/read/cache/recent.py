@@ -1,0 +1,72 @@
+"""The results of small reads of compressed arrays, kept in host memory for sliders and sweeps."""
+
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Generator, Hashable, Iterable
+from contextlib import closing
+
+import numpy as np
+
+from gdsbatch.formats.layout import Layout
+from gdsbatch.formats.selection import Selection
+from gdsbatch.read.cache.tiles import identity
+from gdsbatch.runtime.cache_settings import memory_limit
+from gdsbatch.runtime.device import Array, Device, to_numpy
+
+# A stream is small if it has at most so many keys, and takes at most this share of the limit.
+_MOST_KEYS, _SHARE = 1024, 4
+# About what an entry takes besides its values.
+_BOOKKEEPING = 1024
+
+Read = Callable[[Iterable[Selection]], Generator[Array, None, None]]
+
+
+class Recent:
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._kept: OrderedDict[Hashable, tuple[np.ndarray, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def stream(
+        self, layout: Layout, device: Device, selections: Iterable[Selection], read: Read
+    ) -> Generator[Array, None, None]:
+        """What `read` yields. A long stream passes by, so that it pushes nothing out."""
+        limit, selections, head, nbytes = memory_limit(), iter(selections), [], 0
+        for selection in selections:
+            head.append(selection)
+            nbytes += selection.size * layout.dtype.itemsize
+            if nbytes >= limit // _SHARE or len(head) > _MOST_KEYS:
+                yield from read(itertools.chain(head, selections))
+                return
+        keys = [(identity(layout), each.shape, *(axis.key for axis in each.axes)) for each in head]
+        kept = list(map(self._get, keys))
+        missing = (each for each, values in zip(head, kept, strict=True) if values is None)
+        with closing(read(missing)) as fresh:
+            for key, values in zip(keys, kept, strict=True):
+                if values is None:
+                    yield self._keep(key, next(fresh), limit)
+                else:
+                    with device.current():
+                        array = device.put(values) if device.is_gpu else values.copy()
+                    yield array
+
+    def _get(self, key: Hashable) -> np.ndarray | None:
+        with self._lock:
+            if key not in self._kept:
+                return None
+            self._kept.move_to_end(key)
+            return self._kept[key][0]
+
+    def _keep(self, key: tuple[Hashable, ...], array: Array, limit: int) -> Array:
+        values = array.copy() if isinstance(array, np.ndarray) else to_numpy(array)
+        size = values.nbytes + _BOOKKEEPING + len(repr(key))
+        with self._lock:
+            self.nbytes += size - self._kept.pop(key, (None, 0))[1]
+            self._kept[key] = values, size
+            while self.nbytes > limit:
+                self.nbytes -= self._kept.popitem(last=False)[1][1]
+        return array
+
+
+recent = Recent()

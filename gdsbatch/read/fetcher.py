@@ -1,0 +1,168 @@
+"""Carrying out plans: each batch is read into a staging buffer and handed on, in its own thread."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from gdsbatch.read.coalesce import Limits, Parts, ReadPlan
+from gdsbatch.read.counts import Counts, Tally
+from gdsbatch.runtime.device import Device
+from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.files import File
+from gdsbatch.runtime.sizes import BLOCK, MIB, round_down, round_up
+from gdsbatch.transport.engines import choose_engine
+from gdsbatch.transport.engines.base import Buffer
+from gdsbatch.transport.pace import measured_pace
+from gdsbatch.transport.queue import Client, Flow, Transfer
+from gdsbatch.transport.staging import Staging
+
+_STAGING_SHARE = 16
+_MOST_STAGING = 256 * MIB
+_LARGEST_BUFFER = 32 * MIB
+_SMALLEST_BUFFER = 4 * BLOCK
+_FEW_BUFFERS = 4
+# Transfers are cut at the size where a request costs this fraction of what its bytes do.
+_OVERHEAD = 0.015
+
+Deliver = Callable[[Buffer, Parts], None]
+
+
+def staging_for(
+    limit: int, whole: int = 0, few: int = _FEW_BUFFERS, largest: int = _LARGEST_BUFFER
+) -> tuple[int, int]:
+    """The size and number of staging buffers under a memory limit; `whole` bytes must fit one."""
+    total = min(limit // _STAGING_SHARE, _MOST_STAGING)
+    size = min(round_down(total // few), largest)
+    size = max(size, _SMALLEST_BUFFER, round_up(whole) + BLOCK)
+    return size, max(total // size, 1)
+
+
+class _Batch(NamedTuple):
+    future: Future[None]
+    plan: ReadPlan
+    number: int
+    deliver: Deliver
+
+
+class Fetcher:
+    def __init__(
+        self,
+        files: Sequence[File],
+        device: Device,
+        engine: str,
+        size: int,
+        count: int,
+        tally: Tally | None = None,
+    ) -> None:
+        self.device, self.tally = device, tally or Tally()
+        self._paths = [file.path for file in files]
+        self._client = Client(
+            choose_engine(engine, device, self._paths[0]),
+            write=False,
+            inodes={file.path: file.inode for file in files},
+        )
+        self.engine = self._client.engine
+        self._staging = Staging(self.engine, device, size, count)
+        self._threads = ThreadPoolExecutor(count, "gdsbatch-read", device.start_thread)
+        self._waiting: dict[Flow, deque[_Batch]] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+        try:
+            self._client.check(self._paths[0])
+            self._client.pace = measured_pace(self._client, self._staging, files)
+        except BaseException:
+            self.close()
+            raise
+        self.costs = self._client.pace.costs
+        transfer = max(costs.size_for(_OVERHEAD) for costs in (self.costs, self.engine.costs))
+        self.limits = Limits(self.costs.gap, min(transfer, self.engine.largest), size)
+
+    def start(self, plan: ReadPlan, deliver: Deliver, flow: Flow) -> list[Future[None]]:
+        """Queue a plan's batches. `deliver` must be done with the buffer when it returns."""
+        batches = [_Batch(Future(), plan, number, deliver) for number in range(plan.batches)]
+        with self._lock:
+            self.check_open()
+            if flow.has_ended:
+                raise CancelledError
+            for batch in batches:
+                self._waiting.setdefault(flow, deque()).append(batch)
+                self._threads.submit(self._fetch_next)
+        return [batch.future for batch in batches]
+
+    def end(self, flow: Flow) -> None:
+        """Drop a flow's batches that have not begun, and take no more."""
+        with self._lock:
+            flow.has_ended = True
+            dropped = self._waiting.pop(flow, ())
+        for batch in dropped:
+            batch.future.cancel()
+            batch.future.set_running_or_notify_cancel()
+
+    def warm_up(self, file: File) -> None:
+        """Make all the staging, and what the engine makes for its first small and large reads."""
+        largest = min(round_up(file.size + 1), MIB, self._staging.size)
+        reads = [Transfer(file.path, 0, n, 0, 0) for n in (BLOCK, largest)]
+        with ExitStack() as held:
+            for _ in range(self._staging.count):
+                held.callback(self._staging.release, buffer := self._staging.acquire())
+                self._client.run(buffer, reads * self.engine.depth)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise InputError(f"{self._paths[0]} has been closed")
+
+    def rest(self) -> None:
+        """Give back the staging memory that is idle, until it is next needed."""
+        self._staging.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            flows = list(self._waiting)
+        for flow in flows:
+            self.end(flow)
+        self._threads.shutdown(cancel_futures=True)
+        self._staging.close()
+        self._client.close()
+
+    def _fetch_next(self) -> None:
+        """The flow that has had least goes first, so that a small read passes a long stream."""
+        with self._lock:
+            if not self._waiting:
+                return
+            flow = min(self._waiting, key=lambda each: each.served)
+            batch = self._waiting[flow].popleft()
+            if not self._waiting[flow]:
+                del self._waiting[flow]
+        if batch.future.set_running_or_notify_cancel():
+            try:
+                self._fetch(batch, flow)
+            except BaseException as error:
+                batch.future.set_exception(error)
+            else:
+                batch.future.set_result(None)
+
+    def _fetch(self, batch: _Batch, flow: Flow) -> None:
+        transfers, parts = batch.plan.batch(batch.number)
+        rows = zip(*(column.tolist() for column in transfers), strict=True)
+        reads = [Transfer(self._paths[file], *rest) for file, *rest in rows]
+        buffer = self._staging.acquire()
+        try:
+            self._client.run(buffer, reads, flow)
+            self.tally.add(Counts(0, len(transfers.size), int(transfers.size.sum())))
+            batch.deliver(buffer, parts)
+        finally:
+            self._staging.release(buffer)
+
+
+def finish(futures: Sequence[Future[None]]) -> None:
+    """Wait for a plan's batches. After an error or an interrupt, those not begun are dropped."""
+    try:
+        for future in futures:
+            future.result()
+    finally:
+        for future in futures:
+            future.cancel()

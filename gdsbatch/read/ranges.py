@@ -1,0 +1,134 @@
+"""`gdsbatch.read_ranges`: byte ranges of any file, coalesced."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from gdsbatch.read import scatter
+from gdsbatch.read.coalesce import Parts, Requests, coalesce
+from gdsbatch.read.fetcher import Fetcher, finish, staging_for
+from gdsbatch.runtime.device import Array, Device, address_of, choose_device, device_of, to_numpy
+from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.files import File
+from gdsbatch.runtime.sizes import format_size, limit_too_small
+from gdsbatch.transport.engines.base import Buffer
+from gdsbatch.transport.queue import Flow
+
+_BYTE_STRIDES = np.array([[0, 0, 1, 0, 0, 1]])
+
+
+def read_ranges(
+    path: str | os.PathLike[str],
+    offsets: Any,
+    sizes: Any,
+    *,
+    out: Array | None = None,
+    device: str = "auto",
+    engine: str = "auto",
+    memory_limit: int | str | None = None,
+) -> Array:
+    """Read byte ranges into one uint8 array, end to end in the order given.
+
+    Ranges may overlap and come in any order. `sizes` may be one number for all. Both may lie in
+    GPU memory, where they are taken after the work on the current stream. `out` is a contiguous
+    uint8 array of their total size to fill and return; it decides the device.
+    """
+    file, home = regular_file(path), device_of(offsets)
+    requests = _checked_requests(file, offsets, sizes)
+    total = int(requests.size.sum())
+    if out is not None:
+        chosen = _device_for(out, total, device)
+    else:
+        chosen = home if home.is_gpu and device == "auto" else choose_device(device)
+    limit = chosen.memory_limit(memory_limit)
+    size, count = staging_for(limit)
+    result = total if out is None else 0
+    if result + size * count > limit:
+        raise limit_too_small(limit, 1.1 * result + size, f"reading {format_size(total)}")
+    with chosen.current(), closing(Fetcher([file], chosen, engine, size, count)) as fetcher:
+        out = chosen.xp.empty(total, np.uint8) if out is None else out
+        fetch_ranges(fetcher, requests, out)
+    return out
+
+
+def fetch_ranges(fetcher: Fetcher, requests: Requests, out: Array) -> None:
+    """Fill `out` with the requests, after the work already queued on the current stream."""
+    targets = address_of(out) + np.cumsum(requests.size) - requests.size
+    fetch_to(fetcher, requests, targets, fetcher.device.mark())
+
+
+def fetch_to(
+    fetcher: Fetcher,
+    requests: Requests,
+    targets: np.ndarray,
+    ready: Callable[[], None] = lambda: None,
+) -> None:
+    """Put each request at its address, once `ready` has returned."""
+
+    def deliver(buffer: Buffer, parts: Parts) -> None:
+        table = np.zeros((len(parts.size), scatter.COLUMNS), np.int64)
+        table[:, scatter.SOURCE] = buffer.address + parts.staged
+        table[:, scatter.TARGET] = targets[parts.request] + parts.skip
+        table[:, scatter.COUNTS] = 1
+        table[:, scatter.COUNTS.stop - 1] = parts.size
+        ready()
+        scatter.scatter(fetcher.device, table, _BYTE_STRIDES, np.dtype(np.uint8))
+
+    futures = fetcher.start(coalesce(requests, fetcher.limits), deliver, Flow())
+    try:
+        finish(futures)
+    finally:
+        # The caller's array must not change after an error has been raised.
+        wait(futures)
+
+
+def regular_file(path: str | os.PathLike[str]) -> File:
+    if not (file := File.at(path)).path.is_file():
+        raise InputError(f"{file.path} is not a regular file")
+    return file
+
+
+def is_outside(file: File, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return (offsets < 0) | (sizes < 0) | (sizes > file.size - offsets)
+
+
+def outside_error(file: File, name: str, offset: int, size: int) -> InputError:
+    return InputError(
+        f"{name} ({size} bytes at offset {offset}) is outside {file.path}, "
+        f"which has {file.size} bytes"
+    )
+
+
+def is_fillable(array: Any) -> bool:
+    is_writable = device_of(array).is_gpu or (
+        isinstance(array, np.ndarray) and array.flags.writeable
+    )
+    return is_writable and array.flags.c_contiguous and not array.dtype.hasobject
+
+
+def _checked_requests(file: File, offsets: Any, sizes: Any) -> Requests:
+    offsets, sizes = np.atleast_1d(to_numpy(offsets)), to_numpy(sizes)
+    if offsets.ndim != 1 or sizes.shape not in ((), offsets.shape):
+        raise InputError(
+            f"offsets and sizes must be lists of one length, not of shapes {offsets.shape} "
+            f"and {sizes.shape}"
+        )
+    if any(each.size and each.dtype.kind not in "iu" for each in (offsets, sizes)):
+        raise InputError("offsets and sizes must be integers")
+    offsets, sizes = np.broadcast_arrays(offsets.astype(np.int64), sizes.astype(np.int64))
+    if len(outside := np.flatnonzero(is_outside(file, offsets, sizes))):
+        raise outside_error(file, f"range {outside[0]}", offsets[outside[0]], sizes[outside[0]])
+    return Requests(np.zeros_like(offsets), offsets, sizes)
+
+
+def _device_for(out: Array, total: int, name: str) -> Device:
+    device = device_of(out)
+    if not is_fillable(out) or out.dtype != np.uint8 or out.size != total:
+        raise InputError(f"out must be a writable, contiguous uint8 array of {total} bytes")
+    if name != "auto" and choose_device(name) != device:
+        raise InputError(f"out is on {device}, but device is {name}")
+    return device

@@ -1,0 +1,206 @@
+"""`gdsbatch.open_queue`: running kernels, and relaying the reads that they ask for."""
+
+import gc
+import os
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from gdsbatch.read.coalesce import Requests
+from gdsbatch.read.counts import Counts
+from gdsbatch.read.fetcher import Fetcher, staging_for
+from gdsbatch.read.ranges import fetch_to, is_fillable, is_outside, outside_error, regular_file
+from gdsbatch.read.relay.board import Board, Posts, Status
+from gdsbatch.read.relay.partition import GpuLaunch, confined_stream
+from gdsbatch.read.relay.requester_cpu import ThreadLaunch
+from gdsbatch.runtime.device import Device, address_of, choose_device, device_of
+from gdsbatch.runtime.errors import InputError, StorageError
+from gdsbatch.runtime.files import File
+from gdsbatch.runtime.sizes import GIB, limit_too_small
+
+_MOST_CAPACITY, _LONGEST_TIMEOUT = 1 << 22, 3600
+_IDLE_SECONDS = 20e-6
+
+
+class RequestQueue:
+    """A file that kernels read for themselves. It runs one kernel at a time."""
+
+    def __init__(self, file: File, board: Board, fetcher: Fetcher) -> None:
+        self._file, self._board, self._fetcher = file, board, fetcher
+        self._running = threading.Lock()
+        self._close = weakref.finalize(self, fetcher.close)
+
+    @property
+    def device(self) -> str:
+        return str(self._board.device)
+
+    @property
+    def stats(self) -> Counts:
+        """`requests`, `transfers` and `bytes_read` so far."""
+        return self._fetcher.tally.counts
+
+    def __repr__(self) -> str:
+        engine = self._fetcher.engine.name
+        return f"<gdsbatch queue for {self._file.path}, to {self.device} by {engine}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._close()
+
+    def run(
+        self,
+        kernel: Any,
+        grid: Sequence[int],
+        block: Sequence[int],
+        arguments: Sequence[Any] = (),
+        *,
+        shared_mem: int = 0,
+    ) -> None:
+        """Launch a `cupy.RawKernel` with the queue and `arguments`, and serve it until it ends.
+
+        It starts after the work on the current stream. On return, all that it posted has been read.
+        Any error that the kernel was shown is also raised here. On the CPU the kernel is a Python
+        function of the queue, the thread's number and `arguments`.
+        """
+        board, device = self._board, self._board.device
+        _check_launch(device, kernel, grid, block)
+        with self._running, device.current():
+            self._fetcher.check_open()
+            board.clear()
+            device.synchronize()
+            # Freeing GPU memory waits for every kernel, so old garbage must not be found meanwhile.
+            gc.freeze()
+            try:
+                launch = (
+                    GpuLaunch(board, kernel, tuple(grid), tuple(block), arguments, shared_mem)
+                    if device.is_gpu
+                    else ThreadLaunch(board, kernel, (*grid, *block), arguments)
+                )
+                refusal = self._relay(launch, arguments)
+            finally:
+                gc.unfreeze()
+            self._raise_faults(refusal)
+
+    def _relay(
+        self, launch: GpuLaunch | ThreadLaunch, arguments: Sequence[Any]
+    ) -> InputError | None:
+        """Returns the error for the first request that was refused."""
+        board, refusal, answered = self._board, None, 0
+        try:
+            arrays = [a for a in arguments if is_fillable(a) and device_of(a) == board.device]
+            spans = [(address_of(array), address_of(array) + array.nbytes) for array in arrays]
+            while True:
+                has_ended, posts = launch.has_ended(), board.take(answered)
+                if answered := len(posts.slot):
+                    refused = self._serve(posts, spans)
+                    refusal = refusal or refused
+                elif has_ended:
+                    return refusal
+                else:
+                    time.sleep(_IDLE_SECONDS)
+        except BaseException:
+            board.stop()
+            raise
+        finally:
+            launch.join()
+
+    def _serve(self, posts: Posts, spans: list[tuple[int, int]]) -> InputError | None:
+        slot, offset, size, destination = posts
+        is_beyond, has_room = is_outside(self._file, offset, size), size == 0
+        for start, end in spans:
+            has_room |= (destination >= start) & (size <= end - destination)
+        is_good = has_room & ~is_beyond
+        requests = Requests(np.zeros(is_good.sum(), np.int64), offset[is_good], size[is_good])
+        fetch_to(self._fetcher, requests, destination[is_good])
+        self._board.answer(slot, np.where(is_good, Status.DONE.value, Status.BAD_RANGE.value))
+        self._fetcher.tally.add(Counts(len(requests.size)))
+        if is_good.all():
+            return None
+        first = np.argmin(is_good)
+        if is_beyond[first]:
+            return outside_error(self._file, "a kernel's request", offset[first], size[first])
+        return InputError(
+            f"a kernel asked for {size[first]} bytes at offset {offset[first]} of "
+            f"{self._file.path}, but their destination is not within one of the contiguous "
+            "arrays among its arguments"
+        )
+
+    def _raise_faults(self, refusal: InputError | None) -> None:
+        board, path = self._board, self._file.path
+        was_full, timed_out = board.faults()
+        if timed_out:
+            raise StorageError(
+                f"a kernel had no answer from {path} in {board.timeout:g} s; timeout= sets the wait"
+            )
+        if was_full:
+            raise InputError(
+                f"a kernel had more than {board.capacity} requests out at once for {path}; "
+                "capacity= sets the number"
+            )
+        if refusal:
+            raise refusal
+
+
+def _check_launch(device: Device, kernel: Any, grid: Any, block: Any) -> None:
+    for name, shape in (("grid", grid), ("block", block)):
+        is_shape = isinstance(shape, tuple | list) and 1 <= len(shape) <= 3
+        if not is_shape or not all(isinstance(n, Integral) and int(n) > 0 for n in shape):
+            raise InputError(f"{name} must be a tuple of 1 to 3 positive integers, not {shape!r}")
+    if not callable(kernel) or hasattr(kernel, "attributes") != device.is_gpu:
+        kind = "a cupy.RawKernel" if device.is_gpu else "a Python function"
+        raise InputError(f"on {device}, a kernel must be {kind}, not {kernel!r}")
+
+
+def open_queue(
+    path: str | os.PathLike[str],
+    *,
+    capacity: int = 1 << 16,
+    timeout: float = 30.0,
+    device: str = "auto",
+    engine: str = "auto",
+    memory_limit: int | str | None = None,
+) -> RequestQueue:
+    """Open any file for kernels to read from, through the header in `get_include()`.
+
+    At most `capacity` requests may be out at once, and none is waited for over `timeout` seconds.
+    """
+    if not isinstance(capacity, Integral) or not 1 <= int(capacity) <= _MOST_CAPACITY:
+        raise InputError(f"capacity must be from 1 to {_MOST_CAPACITY}, not {capacity!r}")
+    if not isinstance(timeout, Real) or not 0 < float(timeout) <= _LONGEST_TIMEOUT:
+        raise InputError(f"timeout must be over 0 and up to {_LONGEST_TIMEOUT} s, not {timeout!r}")
+    file, chosen = regular_file(path), choose_device(device)
+    limit, slots = chosen.memory_limit(memory_limit), int(capacity) * Board.SLOT_BYTES
+    size, count = staging_for(min(limit, GIB))
+    if slots + size * count > limit:
+        raise limit_too_small(limit, 1.1 * slots + size, f"a queue of {capacity} requests")
+    with chosen.current():
+        board = Board(chosen, int(capacity), float(timeout))
+        queue = RequestQueue(file, board, fetcher := Fetcher([file], chosen, engine, size, count))
+        if chosen.is_gpu:
+            confined_stream(chosen)
+            _rehearse(fetcher, file)
+    return queue
+
+
+def _rehearse(fetcher: Fetcher, file: File) -> None:
+    """Loading a module or registering memory would wait for a running kernel, so it is done now."""
+    fetcher.warm_up(file)
+    byte, first = fetcher.device.xp.empty(1, np.uint8), np.zeros(min(file.size, 1), np.int64)
+    fetch_to(fetcher, Requests(first, first, first + 1), first + address_of(byte))
+    fetcher.tally.counts = Counts()
+
+
+def get_include() -> str:
+    """The folder of `gdsbatch.cuh`, for a compiler's `-I`."""
+    return str(Path(__file__).parent / "include")

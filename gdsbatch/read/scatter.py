@@ -1,0 +1,34 @@
+"""Moving staged bytes into the arrays that asked for them."""
+
+import numpy as np
+
+from gdsbatch.runtime.device import Device
+from gdsbatch.runtime.kernels import blocks_for, launch
+
+# The columns of a scatter table; kernels/scatter.cu says what they mean.
+SOURCE, TARGET, COUNTS, STRIDES = 0, 1, slice(2, 5), 5
+COLUMNS = 6
+
+_ROWS_PER_LAUNCH = 8192
+_THREADS = 256
+_ELEMENTS_PER_THREAD = 16
+
+
+def scatter(device: Device, table: np.ndarray, strides: np.ndarray, stored: np.dtype) -> None:
+    """Carry out a scatter table for elements stored as `stored`, and wait until it is done."""
+    word = stored.itemsize // 2 if stored.kind == "c" else stored.itemsize
+    swap = 0 if stored.isnative else word - 1
+    if not device.is_gpu:
+        from gdsbatch.read.scatter_cpu import scatter as twin
+
+        twin(table, strides, stored.itemsize, swap)
+        return
+    # One upload, since each costs the calling thread several turns at the interpreter.
+    both = device.xp.asarray(np.concatenate([table.ravel(), strides.ravel()]))
+    for first in range(0, len(table), _ROWS_PER_LAUNCH):
+        rows = table[first : first + _ROWS_PER_LAUNCH]
+        elements = int(rows[:, COUNTS].prod(axis=1).mean())
+        grid = (len(rows), min(blocks_for(elements, _THREADS * _ELEMENTS_PER_THREAD), 1024))
+        arguments = both[first * COLUMNS :], both[table.size :], stored.itemsize, swap
+        launch(__package__, "scatter.cu:scatter", grid, (_THREADS,), *arguments)
+    device.synchronize()

@@ -1,0 +1,119 @@
+"""Reading a layout within a memory limit: one window is handed out while the next is read."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import replace
+
+from gdsbatch.formats.codecs.chunkwise import ChunkKernel
+from gdsbatch.formats.codecs.framing import framing_of
+from gdsbatch.formats.layout import Layout
+from gdsbatch.formats.selection import Selection
+from gdsbatch.read.counts import Counts, Tally
+from gdsbatch.read.fetcher import Fetcher, finish, staging_for
+from gdsbatch.read.slab import Slab
+from gdsbatch.read.window import Window, is_decoded_whole, windows_of
+from gdsbatch.runtime.device import Array, Device
+from gdsbatch.transport.queue import Flow
+
+# Each staging buffer has a thread, and the host's decoders need many.
+_DECODERS = 16
+
+_Reading = tuple[deque[tuple[Slab, Array]], list[Future[None]]]
+
+
+def _staging(layout: Layout, device: Device, limit: int) -> tuple[int, int]:
+    """A filtered chunk must fit one buffer, both as stored and as decoded."""
+    whole = max(layout.chunk_bytes, int(layout.extents.size.max(initial=0)))
+    # The GPU needs many chunks at once too, but runs only a few streams' kernels side by side.
+    if ChunkKernel.of(layout, device):
+        return staging_for(limit, whole, largest=limit)
+    if is_decoded_whole(layout):
+        return staging_for(limit, whole, _DECODERS)
+    return staging_for(limit, whole if layout.filters else 0)
+
+
+def reading_overhead(layout: Layout, device: Device, limit: int) -> int:
+    """The part of a memory limit that reading takes for itself, leaving the rest for results."""
+    size, count = _staging(layout, device, limit)
+    if device.is_gpu:
+        return size * count * (2 if framing_of(layout) or ChunkKernel.of(layout, device) else 1)
+    # On the CPU a filtered batch is held three times: staged, copied out, and decoded.
+    return size * count * (3 if layout.filters else 1)
+
+
+def limit_to_read(layout: Layout, device: Device, nbytes: int) -> int:
+    """A memory limit under which results of this size can be read."""
+    limit = nbytes
+    while limit < (needed := nbytes + reading_overhead(layout, device, limit)):
+        limit = needed + needed // 100
+    return limit
+
+
+def counts_of(windows: Iterable[Window]) -> Counts:
+    return sum((window.counts for window in windows), Counts())
+
+
+class Streamer:
+    """`room` is what the limit leaves for results. A stream may be given less."""
+
+    def __init__(
+        self, layout: Layout, device: Device, engine: str, limit: int, tally: Tally | None = None
+    ) -> None:
+        self.layout, self.device, self.engine, self.limit = layout, device, engine, limit
+        self.room = limit - reading_overhead(layout, device, limit)
+        self.fetcher = Fetcher(
+            layout.files, device, engine, *_staging(layout, device, limit), tally
+        )
+
+    def close(self) -> None:
+        self.fetcher.close()
+
+    def windows(self, selections: Iterable[Selection], room: int = 0) -> Iterator[Window]:
+        fetcher = self.fetcher
+        return windows_of(self.layout, selections, fetcher.limits, fetcher.costs, room or self.room)
+
+    def windows_as_if(self, layout: Layout, selections: Iterable[Selection]) -> Iterator[Window]:
+        """Those that it would make for another layout on the same storage."""
+        limits = replace(self.fetcher.limits, staging=_staging(layout, self.device, self.limit)[0])
+        room = self.limit - reading_overhead(layout, self.device, self.limit)
+        return windows_of(layout, selections, limits, self.fetcher.costs, room)
+
+    def stream(self, selections: Iterable[Selection]) -> Generator[Array, None, None]:
+        return self.read(self.windows(selections))
+
+    def read(self, windows: Iterator[Window], room: int = 0) -> Generator[Array, None, None]:
+        self.fetcher.check_open()
+        flow, in_turn = Flow(), ThreadPoolExecutor(1, "gdsbatch-blocks")
+        reading: deque[_Reading] = deque()
+        upcoming: Window | None = None
+        held = 0
+        try:
+            while True:
+                while len(reading) < 2 and (upcoming := upcoming or next(windows, None)):
+                    if reading and held + upcoming.nbytes > (room or self.room):
+                        break
+                    reading.append(self._start(upcoming, flow, in_turn))
+                    held += upcoming.nbytes
+                    upcoming = None
+                if not reading:
+                    return
+                self.fetcher.check_open()
+                arrays, futures = reading[0]
+                finish(futures)
+                futures.clear()
+                held -= arrays[0][0].nbytes
+                if len(arrays) == 1:
+                    reading.popleft()
+                if arrays[0][0].keys == 1:
+                    # No name here may keep it, once the caller has let it go.
+                    yield arrays.popleft()[1]
+                else:
+                    yield from Slab.results(*arrays.popleft())
+        finally:
+            self.fetcher.end(flow)
+            in_turn.shutdown(wait=False, cancel_futures=True)
+
+    def _start(self, window: Window, flow: Flow, in_turn: Executor) -> _Reading:
+        arrays, futures = window.start(self.fetcher, flow, in_turn)
+        return deque(zip(window.slabs, arrays, strict=True)), futures

@@ -1,0 +1,137 @@
+"""Windows: consecutive keys whose reads are planned together."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, Future
+
+from gdsbatch.formats.codecs.framing import framing_of
+from gdsbatch.formats.layout import Layout
+from gdsbatch.formats.selection import Selection
+from gdsbatch.read.blocks import deliver_blocks, likely_requests
+from gdsbatch.read.coalesce import Limits, ReadPlan, Requests, coalesce
+from gdsbatch.read.counts import Counts
+from gdsbatch.read.delivery import Delivery, whole_chunks
+from gdsbatch.read.fetcher import Fetcher
+from gdsbatch.read.slab import Slab, column_of, slabs_of
+from gdsbatch.runtime.device import Array, Device
+from gdsbatch.runtime.sizes import MIB
+from gdsbatch.transport.costs import CostModel
+from gdsbatch.transport.queue import Flow
+
+_FIRST_WINDOW = 64 * MIB
+_GROWTH = 8
+# Windows grow until a request costs this fraction of what its transfer's bytes do.
+_OVERHEAD = 0.08
+# These two bound a window's plan, and so the host memory that planning takes.
+_MOST_BOXES = 1 << 20
+_MOST_KEYS = 1 << 14
+
+
+def is_decoded_whole(layout: Layout) -> bool:
+    """Whether reading any part of a chunk costs the decoding of all of it."""
+    return bool(layout.filters) and not framing_of(layout)
+
+
+def _requests(layout: Layout, slabs: list[Slab]) -> Requests:
+    if framing := framing_of(layout):
+        return likely_requests(layout, framing, slabs)
+    extent = column_of(slabs, "extent")
+    if layout.filters:
+        return whole_chunks(layout, extent)
+    offset = layout.extents.offset[extent] + column_of(slabs, "start")
+    return Requests(layout.extents.file[extent], offset, column_of(slabs, "span"))
+
+
+class Window:
+    """`before` and `after` hold the neighbouring slabs, whose bytes other windows will read."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        slabs: list[Slab],
+        before: list[Slab],
+        after: list[Slab],
+        limits: Limits,
+    ) -> None:
+        self._layout, self.slabs, self.after = layout, slabs, after
+        self._neighbours, self._limits = before + after, limits
+        self._requests = sum(slab.requests for slab in slabs)
+        self.nbytes = sum(slab.nbytes for slab in slabs)
+
+    @functools.cached_property
+    def _plan(self) -> ReadPlan:
+        """A window that is read by blocks, or from the cache, never needs it."""
+        spare = _requests(self._layout, self._neighbours)
+        return coalesce(_requests(self._layout, self.slabs), self._limits, spare)
+
+    @functools.cached_property
+    def counts(self) -> Counts:
+        if self._layout.fallback:
+            return Counts(len(self.slabs), len(self.slabs), self.nbytes)
+        sizes = self._plan.transfers.size
+        return Counts(self._requests, len(sizes), int(sizes.sum()))
+
+    def start(
+        self, fetcher: Fetcher, flow: Flow, in_turn: Executor
+    ) -> tuple[list[Array], list[Future[None]]]:
+        """Allocate the results on the caller's stream, and queue the reads that fill them.
+
+        `in_turn` runs the windows that can be planned only once those before them are read.
+        """
+        device, layout = fetcher.device, self._layout
+        with device.current():
+            arrays = [self._allocate(device, slab) for slab in self.slabs]
+            # The pool hands out memory that kernels queued on this stream may still be using.
+            allocated = device.mark()
+        fetcher.tally.add(self.counts if layout.fallback else Counts(self._requests))
+        filled = [pair for pair in zip(self.slabs, arrays, strict=True) if pair[0].box_count]
+        if not filled:
+            return arrays, []
+        delivery = Delivery(layout, fetcher, flow, filled, allocated)
+        if framing := framing_of(layout):
+            return arrays, [in_turn.submit(deliver_blocks, delivery, framing)]
+        start = delivery.start_decoding if layout.filters else delivery.start_plain
+        return arrays, start(self._plan)
+
+    def _allocate(self, device: Device, slab: Slab) -> Array:
+        layout, shape = self._layout, slab.selection.shape
+        if layout.fallback and slab.nbytes:
+            return device.put(layout.fallback.read(slab.selection).astype(layout.dtype, order="C"))
+        if slab.boxes and slab.boxes.has_holes:
+            return device.xp.full(shape, layout.fill, layout.dtype)
+        return device.xp.empty(shape, layout.dtype)
+
+
+def windows_of(
+    layout: Layout, selections: Iterable[Selection], limits: Limits, costs: CostModel, room: int
+) -> Iterator[Window]:
+    """Two of them fit `room`, unless one key alone is larger."""
+    largest = room // 2
+    target, enough = min(_FIRST_WINDOW, largest), costs.size_for(_OVERHEAD)
+    # Joined slabs are of one size, so that each can reuse the memory of an earlier one.
+    joined = min(_FIRST_WINDOW, room // 32)
+    slabs: list[Slab] = []
+    before: list[Slab] = []
+    # After `cut` slabs a window can end without a chunk being decoded for the next one too.
+    nbytes = boxes = cut = 0
+    for slab in slabs_of(layout, selections, limits, joined):
+        if slabs and not (is_decoded_whole(layout) and slab.shares_a_chunk(slabs[-1])):
+            cut = len(slabs)
+        while slabs and (
+            nbytes + slab.nbytes > (target if cut else largest)
+            or boxes > _MOST_BOXES
+            or len(slabs) == _MOST_KEYS
+        ):
+            taken, slabs = slabs[: cut or None], slabs[cut or len(slabs) :]
+            window = Window(layout, taken, before, slabs[:1] or [slab], limits)
+            yield window
+            # A larger window pays while transfers are small, and wastes less of any guess.
+            if layout.filters or window.counts.bytes_read < enough * window.counts.transfers:
+                target = min(target * _GROWTH, largest)
+            before, cut = taken[-1:], 0
+            nbytes, boxes = nbytes - window.nbytes, sum(each.box_count for each in slabs)
+        slabs.append(slab)
+        nbytes += slab.nbytes
+        boxes += slab.box_count
+    if slabs:
+        yield Window(layout, slabs, before, [], limits)

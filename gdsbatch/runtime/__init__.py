@@ -1,0 +1,1 @@
+"""What every other folder needs: devices, kernels, errors, sizes, files and locks."""

@@ -1,0 +1,89 @@
+"""What both commands share: messages on standard error, and exit codes."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NoReturn
+
+import click
+
+from gdsbatch.runtime.errors import Error, InputError, as_flags, cause
+from gdsbatch.runtime.lazy import lazy_module
+
+logging = lazy_module("logging")
+
+HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+# A stop is orderly for this long. After that the process just ends, which outputs also survive.
+_GRACE_SECONDS = 0.9
+# A thread whose transfer has ended waits this long for the interpreter. The default is 5 ms.
+_SWITCH_SECONDS = 2e-4
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Stopped(BaseException):
+    """A signal asked the program to stop. Unwinding records what is finished."""
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    for each in _SIGNALS:
+        signal.signal(each, lambda *_: None)
+    raise _Stopped(number)
+
+
+def _leave(number: int) -> NoReturn:
+    """End at once, without waiting for threads or freeing memory piece by piece."""
+    os.write(2, f"stopped by {signal.Signals(number).name}\n".encode())
+    os._exit(128 + number)
+
+
+def _watch(signals: int) -> None:
+    """Python runs a handler only between two steps of the main thread, which may be stuck."""
+    while (number := os.read(signals, 1)[0]) not in _SIGNALS:
+        pass
+    time.sleep(_GRACE_SECONDS)
+    _leave(number)
+
+
+@contextmanager
+def verbose_log(is_wanted: bool) -> Iterator[None]:
+    """Show the log of both packages on standard error meanwhile, if it is wanted."""
+    with ExitStack() as undo:
+        for name in ("gdsbatch", "recon") if is_wanted else ():
+            logger, handler = logging.getLogger(name), logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("%(relativeCreated)6d ms %(name)s: %(message)s"))
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(logger.removeHandler, handler)
+            logger.setLevel(logging.DEBUG)
+            logger.addHandler(handler)
+        yield
+
+
+def warn(message: str) -> None:
+    print(f"warning: {as_flags(message)}", file=sys.stderr)
+
+
+def run(command: click.Command, name: str) -> NoReturn:
+    """Exit with 0 when done, 1 for a failure, 2 for bad input, and 128 + N for signal N."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.set_wakeup_fd(writing)
+    threading.Thread(target=_watch, args=(reading,), name="gdsbatch-stop", daemon=True).start()
+    try:
+        for number in _SIGNALS:
+            signal.signal(number, _stop)
+        command(prog_name=name)
+    except _Stopped as stopped:
+        sys.stdout.flush()
+        _leave(stopped.args[0])
+    except Error as error:
+        print(f"error: {as_flags(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except MemoryError as error:
+        print(f"error: out of memory ({cause(error)}); lower --memory-limit", file=sys.stderr)
+        sys.exit(1)
+    sys.exit(0)

@@ -1,0 +1,58 @@
+"""The exceptions of both packages."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Error(Exception):
+    """The base of every error that gdsbatch and recon raise on purpose."""
+
+
+class InputError(Error, ValueError):
+    """The input or an option is wrong. Nothing was changed."""
+
+
+class StorageError(Error, OSError):
+    """A read or a write failed."""
+
+
+def as_flags(message: str) -> str:
+    """A message as the command line shows it.
+
+    Messages name options as Python keywords in backticks. Here `overwrite=True` becomes
+    --overwrite, `memory_limit="2GiB"` becomes --memory-limit 2GiB, and `engine=` becomes --engine.
+    """
+
+    def flag(found: re.Match[str]) -> str:
+        name = "-o" if found[1] == "output" else "--" + found[1].replace("_", "-")
+        return name if found[2] in ("", "True") else name + " " + found[2].strip('"')
+
+    return re.sub(r"`([a-z_]+)=([^`]*)`", flag, message)
+
+
+def cause(error: BaseException) -> str:
+    """The reason in an exception, without Python's `[Errno 5]` and file name around it."""
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+@contextmanager
+def reported_as(kind: type[Error], action: str) -> Iterator[None]:
+    """Turn an operating-system error into `kind`, worded as "cannot <action>: <cause>"."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        raise kind(f"cannot {action}: {cause(error)}") from error
+
+
+@contextmanager
+def unreadable(path: object, kind: str) -> Iterator[None]:
+    """Report whatever a format's library raises for a damaged file as bad input."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot read {path} as {kind}: {cause(error)}") from error

@@ -1,0 +1,42 @@
+"""The identity of a file, so that a change to it can be noticed."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gdsbatch.runtime.errors import InputError, reported_as
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was when its layout was read. Offsets mean nothing in a replacement."""
+
+    path: Path
+    inode: int
+    size: int
+    modified: int
+    # Unlike `modified`, this cannot be set back; but new permissions change it too.
+    changed: int = field(compare=False)
+    device: int = field(compare=False)
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "File":
+        with reported_as(InputError, f"open {path}"):
+            status = os.stat(path)
+        return cls.of(Path(path).resolve(), status)
+
+    @classmethod
+    def of(cls, path: Path, status: os.stat_result) -> "File":
+        times = status.st_mtime_ns, status.st_ctime_ns
+        return cls(path, status.st_ino, status.st_size, *times, status.st_dev)
+
+    def is_unchanged(self) -> bool:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return False
+        return (status.st_ino, status.st_size, status.st_mtime_ns) == (
+            self.inode,
+            self.size,
+            self.modified,
+        )

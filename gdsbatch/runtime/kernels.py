@@ -1,0 +1,145 @@
+"""Hot loops. Each has two forms side by side: `name.cu` for NVRTC and `name_cpu.py` for Numba."""
+
+import functools
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module, resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gdsbatch.runtime.device import cpu_count
+from gdsbatch.runtime.lazy import lazy_module
+
+cupy = lazy_module("cupy")
+
+NVRTC_OPTIONS = ("--std=c++17",)
+
+
+@functools.cache
+def _module(package: str, file: str) -> Any:
+    # The #line makes the compiler's messages name the real file.
+    source = f'#line 1 "{file}"\n' + resources.files(package).joinpath(file).read_text()
+    return import_module("cupy").RawModule(code=source, options=NVRTC_OPTIONS)
+
+
+_POINTED_TO = {"float": "f4", "double": "f8", "int": "i4", "long long": "i8"}
+_SCALARS: dict[str, Callable[[Any], Any]] = {
+    "long long": operator.index,
+    "int": np.int32,
+    "float": np.float32,
+    "double": float,
+}
+
+
+class Kernel:
+    """A `__global__` function in a `.cu` file that lies beside the module `beside`.
+
+        _PACK = Kernel(__file__, "pack.cu", "pack")
+        _PACK.launch(grid, threads, block=block, rows=rows, ...)
+
+    It is compiled at its first launch. Any other keywords are macros to compile it with.
+    """
+
+    def __init__(self, beside: str, file: str, name: str, **macros: int) -> None:
+        self.path, self.name = Path(beside).with_name(file), name
+        self._options = (*NVRTC_OPTIONS, *(f"-D{key}={value}" for key, value in macros.items()))
+
+    @functools.cached_property
+    def _parameters(self) -> dict[str, str]:
+        """Each parameter's C type, by name, in the order of the function's signature."""
+        found = re.search(rf"__global__[^;{{]*?\b{self.name}\(([^)]*)\)", self.path.read_text())
+        if not found:
+            raise ValueError(f"{self.path} has no kernel {self.name}")
+        declared = re.sub(r"\b(const|__restrict__)\s", "", found[1]).split(",")
+        return {name: kind for kind, name in (each.strip().rsplit(" ", 1) for each in declared)}
+
+    def arguments(self, given: dict[str, Any]) -> tuple[Any, ...]:
+        """The values in the signature's order and types. CUDA itself would check neither."""
+        if given.keys() != self._parameters.keys():
+            raise TypeError(f"{self.name} takes {list(self._parameters)}, not {list(given)}")
+        values = []
+        for name, kind in self._parameters.items():
+            value = given[name]
+            if not kind.endswith("*"):
+                value = _SCALARS[kind](value)
+            elif value.dtype != _POINTED_TO.get(kind[:-1], value.dtype):
+                raise TypeError(f"{name} of {self.name} is a {kind}, not {value.dtype}")
+            values.append(value)
+        _check_contiguous(values)
+        return tuple(values)
+
+    def launch(
+        self, grid: tuple[int, ...], threads: tuple[int, ...], /, shared: int = 0, **arguments: Any
+    ) -> None:
+        """Run it on the current stream, with `shared` bytes of dynamic shared memory."""
+        function = _compiled(self.path, self._options).get_function(self.name)
+        # The limit is only ever raised, since another thread may be about to launch with more.
+        if shared and shared > function.max_dynamic_shared_size_bytes:
+            function.max_dynamic_shared_size_bytes = shared
+        function(grid, threads, self.arguments(arguments), shared_mem=shared)
+
+
+@functools.cache
+def _compiled(path: Path, options: tuple[str, ...]) -> Any:
+    # The #line makes the compiler's messages name the real file.
+    return cupy.RawModule(code=f'#line 1 "{path.name}"\n{path.read_text()}', options=options)
+
+
+def launch(
+    package: Any,
+    kernel: str,
+    grid: tuple[int, ...],
+    block: tuple[int, ...],
+    *arguments: Any,
+    shared: int = 0,
+) -> None:
+    """Run `file.cu:function` on the current stream.
+
+    A Python int is passed as `long long` and a float as `double`; other types need a NumPy scalar.
+    """
+    _check_contiguous(arguments)
+    file, name = kernel.split(":")
+    function = _module(package, file).get_function(name)
+    # It is only ever raised, since another thread may be about to launch with more.
+    if shared and shared > function.max_dynamic_shared_size_bytes:
+        function.max_dynamic_shared_size_bytes = shared
+    function(grid, block, arguments, shared_mem=shared)
+
+
+def _check_contiguous(arguments: Iterable[Any]) -> None:
+    """A CUDA kernel gets only an array's address, so it would misread any other silently."""
+    for each in arguments:
+        if hasattr(each, "flags") and not each.flags.c_contiguous:
+            raise ValueError(f"a kernel was given an array of {each.shape} that is not contiguous")
+
+
+def blocks_for(count: int, per_block: int) -> int:
+    return math.ceil(count / per_block)
+
+
+def in_threads(function: Callable[..., None], count: int, *arguments: Any, most: int = 0) -> None:
+    """Call `function(start, stop, *arguments)` over `range(count)`, on every core.
+
+    The twins release the GIL and run in Python's threads, because Numba's own thread pool aborts
+    when two threads enter it at once. A call cannot be interrupted, so a slow function should
+    get at `most` a few indices.
+    """
+    _check_contiguous(arguments)
+    # More parts than cores evens out parts of unequal cost.
+    parts = min(count, max(4 * cpu_count(), count // (most or count)))
+    edges = [count * part // parts for part in range(parts + 1)]
+    list(_threads().map(lambda a, b: function(a, b, *arguments), edges[:-1], edges[1:]))
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cpu_count(), "gdsbatch-compute")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)

@@ -1,0 +1,44 @@
+"""Imports that wait until they are used: to start quickly, or because a package is optional.
+
+This is the only place where that is done. Everything else imports at the top of its file.
+"""
+
+import ast
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+
+class _LazyModule:
+    def __init__(self, name: str) -> None:
+        self.__name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(import_module(self.__name), attribute)
+
+
+def lazy_module(name: str) -> Any:
+    """A stand-in that imports the module when an attribute is used, and may raise `ImportError`."""
+    return _LazyModule(name)
+
+
+def lazy_exports(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` that gives `module` the names it imports under `if TYPE_CHECKING:`."""
+    source = ast.parse(Path(str(sys.modules[module].__file__)).read_bytes())
+    homes = {
+        alias.name: str(line.module)
+        for block in source.body
+        if isinstance(block, ast.If)
+        for line in block.body
+        if isinstance(line, ast.ImportFrom)
+        for alias in line.names
+    }
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(__import__(homes[name], fromlist=[name]), name)
+
+    return find

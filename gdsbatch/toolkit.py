@@ -1,0 +1,59 @@
+"""The private parts of gdsbatch that `recon` may use. It imports no other private module.
+
+These names are not public, and may change in any release. Each is imported when it is first used.
+"""
+
+from typing import TYPE_CHECKING
+
+from gdsbatch.runtime.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from gdsbatch.formats.flat import Raw
+    from gdsbatch.formats.hdf5 import find_dataset, hdf5_layout, open_hdf5, walk
+    from gdsbatch.formats.layout import Extents, Layout
+    from gdsbatch.formats.names import (
+        TIFF_SUFFIXES,
+        choose_series,
+        is_series,
+        list_files,
+        matches,
+        some,
+    )
+    from gdsbatch.formats.opening import format_of, open_layout
+    from gdsbatch.formats.series import series_layout
+    from gdsbatch.formats.volumes.base import Description, SliceMap
+    from gdsbatch.formats.volumes.tiff_folder import slice_names
+    from gdsbatch.formats.zarr import find_array, read_small, zarr_layout
+    from gdsbatch.read.array import DiskArray
+    from gdsbatch.read.counts import Counts
+    from gdsbatch.read.streamer import limit_to_read
+    from gdsbatch.runtime import console, driver
+    from gdsbatch.runtime.device import CPU, Array, Device, choose_device, cpu_count, device_of
+    from gdsbatch.runtime.driver import gpu_count
+    from gdsbatch.runtime.durable import write_at, write_whole
+    from gdsbatch.runtime.errors import as_flags, cause, reported_as, unreadable
+    from gdsbatch.runtime.files import File
+    from gdsbatch.runtime.html import html_table
+    from gdsbatch.runtime.kernels import Kernel, blocks_for, in_threads, launch
+    from gdsbatch.runtime.lazy import lazy_module
+    from gdsbatch.runtime.locks import Permit
+    from gdsbatch.runtime.lru import LruCache
+    from gdsbatch.runtime.mounts import free_space
+    from gdsbatch.runtime.sizes import (
+        GIB,
+        MIB,
+        format_size,
+        limit_too_small,
+        parse_size,
+        round_down,
+        round_up,
+    )
+    from gdsbatch.transport.engines import choose_engine
+    from gdsbatch.transport.gds import gds_mode
+    from gdsbatch.write.array import WritableArray
+    from gdsbatch.write.journal import Journal
+    from gdsbatch.write.publishing import PendingOutput
+    from gdsbatch.write.writers import attach
+    from gdsbatch.write.writers.base import MOST_STAGING, Edge, Share, Writer, least_staging
+
+__getattr__ = lazy_exports(__name__)

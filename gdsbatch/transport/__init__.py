@@ -1,0 +1,1 @@
+"""Moving bytes between files and staging buffers: the queue and its engines."""

@@ -1,0 +1,87 @@
+"""The contract between the queue and the engines."""
+
+import errno
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from gdsbatch.runtime.device import Array, Device, address_of
+from gdsbatch.transport.costs import CostModel
+
+
+class Buffer:
+    """Aligned staging memory on a device."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.device = device
+        self.array: Array = device.aligned_bytes(size)
+        self.address = address_of(self.array)
+        self.size = size
+        # Set when a transfer that never ended may still touch this memory.
+        self.retired = False
+
+    @functools.cached_property
+    def spare(self) -> Array:
+        """As much memory again, to decode into."""
+        return self.device.aligned_bytes(self.size)
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One read or write between `buffer[start:start + size]` and an open file."""
+
+    handle: Any
+    offset: int
+    size: int
+    buffer: Buffer
+    start: int
+    write: bool
+
+
+# An entry that has ended, with the bytes it moved or the reason it failed.
+Completion = tuple[Entry, int | Exception]
+
+
+class Engine(Protocol):
+    """Moves bytes. Only the queue's thread calls `submit`, `poll` and `cancel`."""
+
+    name: str
+    costs: CostModel
+    # The entries in flight that suit fast storage, the most that may be, and the largest entry.
+    depth: int
+    deepest: int
+    largest: int
+
+    def open(self, path: Path, write: bool, aligned: bool) -> Any:
+        """A handle for entries that are all aligned, or (posix only) of any alignment."""
+
+    def close(self, handle: Any) -> None: ...
+
+    def register(self, buffer: Buffer) -> None: ...
+
+    def deregister(self, buffer: Buffer) -> None: ...
+
+    def room(self, in_flight: int) -> int:
+        """How many more entries to submit now."""
+
+    def submit(self, entries: list[Entry]) -> None:
+        """Start entries. Each is later returned by `poll` exactly once, even if it cannot start."""
+
+    def poll(self, seconds: float) -> list[Completion]:
+        """The entries that have ended, waiting about this long for the first."""
+
+    def cancel(self, entries: list[Entry]) -> None:
+        """Ask for entries to end early. Their buffers are in use until `poll` returns them."""
+
+
+def open_direct(path: Path, write: bool) -> int:
+    """A descriptor that bypasses the page cache, or failing that leaves no dirty pages in it."""
+    mode = os.O_RDWR if write else os.O_RDONLY
+    try:
+        return os.open(path, mode | os.O_DIRECT)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    return os.open(path, mode | os.O_DSYNC)

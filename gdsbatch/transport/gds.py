@@ -1,0 +1,91 @@
+"""Whether GPUDirect Storage really reaches a mount, from a cached probe in a child process."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gdsbatch.runtime.cache_settings import cache_home
+from gdsbatch.runtime.device import Device
+from gdsbatch.runtime.mounts import is_in_memory, mount_of
+
+NVIDIA_FS = Path("/proc/driver/nvidia-fs")
+PROBE_SECONDS = 30.0
+# Part of each cached answer's name, so that answers in another format are never read.
+_CACHE_VERSION = 1
+
+
+def _configuration() -> str:
+    with suppress(OSError):
+        path = os.environ.get("CUFILE_ENV_PATH_JSON", "/etc/cufile.json")
+        return Path(path).read_text(errors="replace")
+    return ""
+
+
+def has_dma_route() -> bool:
+    """DMA needs the nvidia-fs module, or cuFile set to use the kernel's peer-to-peer DMA."""
+    return (
+        NVIDIA_FS.exists()
+        or os.environ.get("CUFILE_USE_PCIP2PDMA", "").lower() in ("true", "1")
+        or re.search(r'"use_pci_p2pdma"\s*:\s*true', _configuration()) is not None
+    )
+
+
+def run_probe(path: Path, device: str, seconds: float = PROBE_SECONDS) -> dict[str, Any]:
+    """What `gdsbatch.probe` found before it ended, crashed or ran out of time."""
+    # The child must find this copy of the package, installed or not.
+    search = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    findings: dict[str, Any] = {}
+    with tempfile.TemporaryFile() as answers:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "gdsbatch.transport.probe", path, device],
+            stdin=subprocess.DEVNULL,
+            stdout=answers,
+            stderr=subprocess.DEVNULL,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(search)},
+        )
+        try:
+            child.wait(seconds)
+        except subprocess.TimeoutExpired:
+            findings["timed_out"] = seconds
+        finally:
+            # No wait follows: a child stuck in a driver may never die.
+            child.kill()
+        answers.seek(0)
+        for line in answers:
+            with suppress(ValueError, TypeError):
+                findings.update(json.loads(line))
+    return findings
+
+
+def direct_engines(device: Device, path: Path) -> list[str] | None:
+    """The engines that get DMA on this path's mount, best first, or None if that is unknown."""
+    if not device.is_gpu or is_in_memory(path) or not has_dma_route():
+        return []
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("CUFILE_"))
+    settings = [item for item in settings if "LOG" not in item[0]]
+    subject = repr((_CACHE_VERSION, boot, mount_of(path), device, sys.prefix, settings))
+    name = hashlib.sha256((subject + _configuration()).encode(errors="replace")).hexdigest()[:24]
+    cached = cache_home() / f"probe-{name}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(cached.read_bytes())
+    engines = run_probe(path, str(device)).get("direct_engines")
+    with suppress(OSError):
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        cached.write_text(json.dumps(engines))
+    return engines
+
+
+def gds_mode(engine: str, device: Device, path: Path) -> str:
+    """`direct` for true DMA, `compat` through cuFile's host buffers, `off`, or `unknown`."""
+    if engine not in ("cufile", "kvikio") or not device.is_gpu:
+        return "off"
+    engines = direct_engines(device, path)
+    return "unknown" if engines is None else "direct" if engine in engines else "compat"

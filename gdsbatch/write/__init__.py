@@ -1,0 +1,1 @@
+"""From slices to aligned writes to a published file."""

@@ -1,0 +1,192 @@
+"""`gdsbatch.create`: an array on disk, written slice by slice."""
+
+import operator
+import os
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from gdsbatch.formats.layout import check_dtype
+from gdsbatch.formats.selection import IndexingError, select
+from gdsbatch.formats.volumes.base import Description
+from gdsbatch.runtime.device import Array, Device, choose_device, device_of
+from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.sizes import MIB, limit_too_small
+from gdsbatch.write.publishing import PendingOutput
+from gdsbatch.write.writers import attach
+from gdsbatch.write.writers.base import Writer, least_staging
+
+# A source that needs converting is converted this much at a time.
+_CONVERTED = 16 * MIB
+
+
+def _abandon(writer: Writer, output: PendingOutput) -> None:
+    writer.close()
+    output.discard()
+
+
+class WritableArray:
+    """Assign whole slices, then close it. It gets its name only when it closes without error."""
+
+    def __init__(
+        self, output: PendingOutput, volume: Description, device: Device, engine: str, staging: int
+    ) -> None:
+        output.space(volume)
+        output.take()
+        try:
+            output.check_replaceable()
+        except BaseException:
+            output.release()
+            raise
+        try:
+            places = output.create(volume)
+            self._writer = attach(places, device, engine, staging)
+        except BaseException:
+            output.discard()
+            raise
+        self.shape, self.dtype = places.shape, places.dtype
+        self._output, self._device = output, device
+        self._converted_together = max(min(_CONVERTED, staging // 8) // places.slice_bytes, 1)
+        self._has_headers, self._has_pyramid = bool(places.header), bool(places.coarser)
+        self._is_written = np.zeros(len(self), bool)
+        self._abandon = weakref.finalize(self, _abandon, self._writer, output)
+
+    @property
+    def engine(self) -> str:
+        return self._writer.engine.name
+
+    @property
+    def bytes_written(self) -> int:
+        """The bytes handed to storage so far, with headers and padding."""
+        return self._writer.bytes_written
+
+    def __repr__(self) -> str:
+        return f"<gdsbatch volume {self._output.path}: {self.shape} {self.dtype}>"
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._check_open()
+        selection = select(key, self.shape)
+        for axis, extent in zip(selection.axes[1:], self.shape[1:], strict=True):
+            if axis.length != extent or len(axis.starts) != 1 or axis.reverse:
+                raise IndexingError(f"only whole slices can be written, not {key!r}")
+        value = value if device_of(value).is_gpu else np.asarray(value)
+        if value.dtype.kind not in ("biufc" if self.dtype.kind == "c" else "biuf"):
+            raise InputError(f"cannot write {value.dtype} values to a {self.dtype} volume")
+        leading = selection.axes[0]
+        try:
+            value = device_of(value).xp.broadcast_to(value, selection.shape)
+        except ValueError:
+            raise InputError(f"cannot write shape {value.shape} to {selection.shape}") from None
+        value = value.reshape(leading.length, *self.shape[1:])
+        indices = leading.indices()
+        firsts = np.flatnonzero(np.diff(indices, prepend=-2) != 1).tolist()
+        with self._device.current():
+            for start, stop in zip(firsts, [*firsts[1:], len(indices)], strict=False):
+                self._write_run(int(indices[start]), value[start:stop])
+
+    def _write_run(self, first: int, slices: Array) -> None:
+        is_ready = (
+            device_of(slices) == self._device
+            and slices.dtype == self.dtype
+            and slices.flags.c_contiguous
+            and not self._has_pyramid
+        )
+        together = len(slices) if is_ready else self._converted_together
+        for start in range(0, len(slices), together):
+            part = self._device.put(slices[start : start + together])
+            self._writer.write(first + start, _convert(self._device.xp, part, self.dtype))
+        self._is_written[first : first + len(slices)] = True
+
+    def flush(self) -> None:
+        """Wait until all that was assigned is on the disk, and raise any error in writing it."""
+        self._check_open()
+        self._writer.flush()
+
+    def close(self) -> None:
+        """Flush the volume and give it its name. Slices never assigned are zero, with a warning."""
+        if not self._abandon.alive:
+            return
+        try:
+            if len(missing := np.flatnonzero(~self._is_written)):
+                warnings.warn(
+                    f"{len(missing)} of the {len(self)} slices of {self._output.path} were never "
+                    f"written and are zero; the first is {missing[0]}",
+                    stacklevel=2,
+                )
+                if self._has_headers:
+                    self[missing] = 0
+            self._writer.flush()
+        except BaseException:
+            self._abandon()
+            raise
+        self._abandon.detach()
+        self._writer.close()
+        self._output.publish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error:
+            self._abandon()
+        else:
+            self.close()
+
+    def _check_open(self) -> None:
+        if not self._abandon.alive:
+            raise InputError(f"{self._output.path} has been closed")
+
+
+def _convert(xp: Any, values: Array, dtype: np.dtype) -> Array:
+    """Contiguous values of `dtype`. As in HDF5, integers saturate instead of wrapping round."""
+    if dtype.kind not in "iu" or np.can_cast(values.dtype, dtype):
+        return xp.ascontiguousarray(values, dtype)
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if values.dtype.kind != "f":
+        own = np.iinfo(values.dtype)
+        return xp.clip(values, max(low, own.min), min(high, own.max)).astype(dtype, order="C")
+    wide = xp.nan_to_num(values.astype(np.float64))
+    # The largest 64-bit integers are not floats, so stay just under, and set them afterwards.
+    result = xp.clip(wide, low, np.nextafter(float(high + 1), 0)).astype(dtype, order="C")
+    result[wide >= float(high)] = high
+    return result
+
+
+def create(
+    path: str | os.PathLike[str],
+    shape: Sequence[int],
+    dtype: Any,
+    *,
+    dataset: str = "/exchange/data",
+    overwrite: bool = False,
+    compress: bool = False,
+    device: str = "auto",
+    engine: str = "auto",
+    memory_limit: int | str | None = None,
+) -> WritableArray:
+    """Create a volume to write slices to: `.h5`, `.tif`, `.zarr`, `.npy`, or a folder of TIFFs.
+
+    Only `.zarr` takes `compress`.
+    """
+    try:
+        extents = tuple(operator.index(n) for n in np.atleast_1d(shape))
+        stored = np.dtype(dtype).newbyteorder("=")
+    except TypeError as error:
+        raise InputError(f"cannot create {path} as {shape!r} {dtype!r}: {error}") from error
+    if not extents or min(extents) < 1:
+        raise InputError(f"cannot create {path}: every axis of {extents} must be at least 1")
+    check_dtype(stored, str(path))
+    output = PendingOutput(path, overwrite=overwrite, compress=compress)
+    chosen = choose_device(device)
+    limit = chosen.memory_limit(memory_limit)
+    volume = Description(extents, stored, dataset)
+    # Half is staging, and half is left for converting sources.
+    if limit < (least := 2 * least_staging(volume.slice_bytes if compress else 0)):
+        raise limit_too_small(limit, least, f"writing {path}")
+    return WritableArray(output, volume, chosen, engine, limit // 2)

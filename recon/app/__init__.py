@@ -1,0 +1,1 @@
+"""What users call: Python functions, commands, previews and the widget."""

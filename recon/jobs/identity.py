@@ -1,0 +1,112 @@
+"""What makes two runs one job: their inputs, and the options that shape the image."""
+
+import functools
+import inspect
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from gdsbatch import to_numpy
+from gdsbatch.toolkit import device_of
+from recon.pipeline.job import Job
+from recon.prepare.steps import Step
+from recon.scans.stacks import Stack
+from recon.settings.options import Options, flag
+
+# These are compared by what they lead to, since one thing can be named in many ways.
+_RESOLVED = ("flats", "flats_after", "darks", "angles", "endpoint", "angle_unit", "slices", "rows")
+
+
+def identity(job: Job) -> dict[str, Any]:
+    """Each part under the name that a user knows it by. Options at their default are left out,
+    so that a later version with more options still knows the job.
+    """
+    selection, defaults = job.selection, Options().record()
+    parts = {
+        flag(name): value
+        for name, value in job.options.record().items()
+        if name not in _RESOLVED and value != defaults[name]
+    }
+    parts |= {
+        "--slices": f"{job.slices.start}:{job.slices.stop}",
+        "the angles": _digest([np.round(selection.angles, 9) + 0.0]),
+        "the input's projections": _frames([selection.projections]),
+        "the input's flats": _frames(selection.flats),
+        "the input's darks": _frames(selection.darks),
+    }
+    parts |= {f"step {number}": _step(step) for number, step in enumerate(job.steps)}
+    return json.loads(json.dumps(parts))
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], center: float) -> list[str]:
+    """`center` is the one that the old run used, which is no change when it is given."""
+    defaults = {flag(name): value for name, value in Options().record().items()}
+
+    def shown(parts: Mapping[str, Any], name: str) -> Any:
+        value = parts.get(name, defaults.get(name))
+        return "not given" if value is None else value
+
+    return [
+        f"{name} was {shown(old, name)}, and is now {shown(new, name)}"
+        for name in dict.fromkeys([*old, *new])
+        if old.get(name) != new.get(name) and (name, new.get(name)) != ("--center", center)
+    ]
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    checksum = 0
+    for part in parts:
+        data = part.encode(errors="replace") if isinstance(part, str) else to_numpy(part).tobytes()
+        checksum = zlib.crc32(data, checksum)
+    return f"checksum {checksum:08x}"
+
+
+def _frames(stacks: Iterable[Stack]) -> str:
+    """Files count by name, size and time, which another host that mounts them sees alike."""
+    described = []
+    for stack in stacks:
+        files = (f"{file.path.name} {file.size} {file.modified}" for file in stack.files)
+        offsets = [stack.layout.extents.offset] if stack.layout else stack.array
+        digest = _digest([*files, str(stack.position), stack.frames, *offsets])
+        name = stack.files[0].path.name if stack.files else "an array"
+        more = f" and {len(stack.files) - 1} more files" * (len(stack.files) > 1)
+        described.append(f"{name}{more} {stack.shape}, {digest}")
+    return "; ".join(described) or "none"
+
+
+def _step(step: Step) -> str:
+    """A step counts by its source, and the numbers and arrays that it holds or names."""
+    function: Any = step.function
+    values: list[Any] = []
+    while isinstance(function, functools.partial):
+        values += [*function.args, *function.keywords.items()]
+        function = function.func
+    if not inspect.isfunction(function):
+        owner = getattr(function, "__self__", function)
+        values += [getattr(function, "__name__", ""), *getattr(owner, "__dict__", {}).items()]
+        function = getattr(function, "__func__", type(function).__call__)
+    if inspect.isfunction(function):
+        named = inspect.getclosurevars(function)
+        values += [function.__defaults__, *(function.__kwdefaults__ or {}).items()]
+        values += [*named.nonlocals.items(), *sorted(named.globals.items())]
+        code = function.__code__
+        text = f"{code.co_code!r} {code.co_names}"
+        with suppress(OSError):
+            text = inspect.getsource(function)
+        values += [text, tuple(value for value in code.co_consts if isinstance(value, int | float))]
+    return f"{step.name} ({step.stage}, margin {step.margin}), {_digest(_plain(values))}"
+
+
+def _plain(values: Iterable[Any]) -> Iterable[Any]:
+    """Lists and dictionaries are left out, since steps gather their notes in them."""
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _plain(value)
+        elif isinstance(value, str | int | float | np.generic):
+            yield str(value)
+        elif device_of(value).is_gpu or (isinstance(value, np.ndarray) and value.dtype != object):
+            yield value

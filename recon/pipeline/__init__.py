@@ -1,0 +1,1 @@
+"""Fitting a reconstruction into a memory limit, and streaming it."""

@@ -1,0 +1,130 @@
+"""The output grid: from a selection and a centre to a geometry and the slices wanted."""
+
+import math
+
+import numpy as np
+
+from gdsbatch import InputError
+from gdsbatch.toolkit import round_up
+from recon.geometry.geometry import Geometry
+from recon.geometry.weights import is_full_turn
+from recon.scans.selection import ScanSelection
+from recon.settings.messages import Messages
+from recon.settings.options import LARGEST_SIZE
+from recon.settings.parsing import within
+
+_VOXEL_RANGE = 1 / 64, 64
+# A voxel size typed with fewer digits than the default should not cost a slice.
+_ROUNDING = 1e-3
+
+
+def voxel_in_pixels(selection: ScanSelection) -> float:
+    """The voxel's edge in the file's pixels, as seen at the axis."""
+    options = selection.options
+    if options.voxel_size is None:
+        return options.bin
+    if selection.source is None or selection.pixel is None:
+        raise InputError("--voxel-size is for cone beam; for parallel beam, use --bin")
+    voxel = options.voxel_size / selection.pixel
+    if not _VOXEL_RANGE[0] <= voxel / options.bin <= _VOXEL_RANGE[1]:
+        raise InputError(
+            f"--voxel-size {options.voxel_size:g} mm must be within a factor of "
+            f"{_VOXEL_RANGE[1]} of the {selection.pixel * options.bin:g} mm that a pixel sees"
+        )
+    return voxel
+
+
+def choose_slices(selection: ScanSelection) -> tuple[range, int]:
+    """The slices wanted, and the number in the whole volume."""
+    options, rows, voxel = selection.options, selection.scan.rows, voxel_in_pixels(selection)
+    total = math.floor(rows / voxel + _ROUNDING) if rows > 1 else 1
+    if not total:
+        raise InputError(f"--voxel-size is {voxel:.3g} rows high, but the scan has only {rows}")
+    if options.rows is None:
+        return within(options.slices, total, "--slices", "slices"), total
+    if options.slices is not None:
+        raise InputError("give --slices or --rows, not both")
+    level = within(options.rows, rows, "--rows", "rows")
+    first, stop = level.start / voxel + _ROUNDING, level.stop / voxel - _ROUNDING
+    slices = range(math.floor(first), min(math.ceil(stop), total))
+    if not slices:
+        raise InputError(f"--rows {level.start}:{level.stop} lie beyond the last of {total} slices")
+    return slices, total
+
+
+def build_geometry(selection: ScanSelection, center: float, messages: Messages) -> Geometry:
+    options, used = selection.options, selection.columns
+    if not used.start - 0.5 <= center <= used.stop - 0.5:
+        raise InputError(
+            f"--center {center:g} is outside columns {used.start}:{used.stop}; "
+            "it is a column of the file, whatever --columns and --bin are"
+        )
+    rows, columns = selection.binned_shape
+    axis = (center - used.start + 0.5) / options.bin - 0.5
+    is_aside = abs(axis - (columns - 1) / 2) > columns / 10
+    is_offset = _is_offset(selection, is_aside, messages)
+    size = options.size or columns
+    if is_offset and not options.size:
+        size = round_up(math.ceil(2 * max(axis + 0.5, columns - 0.5 - axis)), 64)
+    if size > LARGEST_SIZE:
+        raise InputError(f"slices of {size} voxels pass the limit of {LARGEST_SIZE}; use --bin")
+    across, along = options.region or (None, None)
+    geometry = Geometry(
+        angles=selection.angles,
+        rows=rows,
+        columns=columns,
+        center=axis,
+        center_row=(selection.center_row + 0.5) / selection.row_bin - 0.5,
+        source=selection.source and selection.source / options.bin,
+        is_offset=is_offset,
+        size=size,
+        voxel=voxel_in_pixels(selection) / options.bin,
+        region=(
+            within(across, size, "--region", "rows of a slice"),
+            within(along, size, "--region", "columns of a slice"),
+        ),
+        pixel=(selection.pixel or 1.0) * options.bin,
+    )
+    _check_source(geometry)
+    _warn_of_missing_arc(geometry, messages)
+    return geometry
+
+
+def _is_offset(selection: ScanSelection, is_aside: bool, messages: Messages) -> bool:
+    wanted = selection.options.offset_scan
+    if wanted == "off" or (wanted == "auto" and not is_aside):
+        return False
+    if is_full_turn(selection.angles):
+        messages.note("reconstructed as an offset scan (--offset-scan off prevents that)")
+        return True
+    if wanted == "on":
+        raise InputError(
+            "--offset-scan on needs views all the way round, but these span "
+            f"{np.degrees(np.ptp(selection.angles)):.1f} degrees"
+        )
+    return False
+
+
+def _check_source(geometry: Geometry) -> None:
+    corner = geometry.size * geometry.voxel / math.sqrt(2)
+    if geometry.source and geometry.source <= corner:
+        raise InputError(
+            f"the source would lie inside the volume: --source-to-axis is "
+            f"{geometry.source * geometry.pixel:g} mm, and {geometry.size} voxels of "
+            f"{geometry.voxel * geometry.pixel:g} mm reach {corner * geometry.pixel:g} mm from the "
+            "axis. Check the units of the lengths, or lower --size"
+        )
+
+
+def _warn_of_missing_arc(geometry: Geometry, messages: Messages) -> None:
+    covered, missing = geometry.coverage, geometry.coverage.missing
+    needed = 2 * np.pi if geometry.is_offset else np.pi + 2 * np.abs(geometry.fan_angles).max()
+    if geometry.source and not geometry.is_full_turn:
+        messages.note(f"a short scan of {np.degrees(covered.length):.1f} degrees")
+        missing += max(needed, covered.length) - 2 * np.pi
+    if missing > np.radians(0.1):
+        messages.warn(
+            f"{np.degrees(missing):.1f} degrees of arc are missing from the "
+            f"{np.degrees(needed):.1f} that this scan needs, which streaks the image; "
+            "check --angles, --angle-unit and --views"
+        )

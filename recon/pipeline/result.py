@@ -1,0 +1,92 @@
+"""What a job has to say while it runs, and its result."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from gdsbatch.toolkit import format_size, html_table
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `reconstruct` did. Every attribute but `volume` is a key of `recon run --json`."""
+
+    output: str | None
+    center: float
+    shape: tuple[int, int, int]
+    dtype: str
+    units: str
+    voxel_size: float | None
+    # What an integer volume's 0 and largest value stand for.
+    output_range: tuple[float, float] | None
+    clipped_fraction: float
+    algorithm: str
+    device: str
+    engine: str
+    gds: str
+    requests: int
+    transfers: int
+    bytes_read: int
+    bytes_written: int
+    # The bytes that decoding compressed input gave in each place, and those kept for later runs.
+    decoded_on_host: int
+    decoded_on_gpu: int
+    bytes_cached: int
+    # How many times, on average, each needed row of the projections is read.
+    reads_per_row: float
+    slices_resumed: int
+    seconds: float
+    # Seconds of `setup`, `reading`, `computing`, `writing` and `journal`; none for overlapped I/O.
+    time_spent: dict[str, float]
+    warnings: list[str]
+    notes: list[str]
+    dry_run: bool
+    volume: np.ndarray | None = field(default=None, repr=False)
+
+    def as_json(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+
+    def _decoding(self) -> str:
+        sizes = {
+            "decoded {} on the GPU": self.decoded_on_gpu,
+            "decoded {} on the host": self.decoded_on_host,
+            "kept {} in the cache (see `gdsbatch cache`)": self.bytes_cached,
+        }
+        return ", ".join(text.format(format_size(size)) for text, size in sizes.items() if size)
+
+    def summary(self) -> str:
+        spent, shape = self.time_spent, " x ".join(map(str, self.shape))
+        read, wrote = ("would read", "would write") if self.dry_run else ("read", "wrote")
+        lines = [
+            f"{self.output}: {shape} in {self.units}, center {self.center}",
+            f"  {self.algorithm} on {self.device}; engine {self.engine}, GDS {self.gds}",
+            f"  {read} {format_size(self.bytes_read)} ({self.requests} requests in "
+            f"{self.transfers} transfers), {wrote} {format_size(self.bytes_written)}",
+        ]
+        if decoding := self._decoding():
+            lines.append(f"  {decoding}")
+        if self.output_range:
+            low, high = self.output_range
+            clipped = "" if self.dry_run else f"; {self.clipped_fraction:.3%} clipped"
+            lines.append(f"  {self.dtype} for {low}:{high}{clipped}")
+        if self.slices_resumed:
+            lines.append(f"  {self.slices_resumed} slices were finished before")
+        if not self.dry_run:
+            lines.append(
+                f"  {self.seconds:.2f} s: setup {spent['setup']:.2f}, computing "
+                f"{spent['computing']:.2f}, waiting for reads {spent['reading']:.2f}, "
+                f"for writes {spent['writing']:.2f}; bound by {max(spent, key=spent.__getitem__)}"
+            )
+        return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+    def _repr_html_(self) -> str:
+        facts = {name: value for name, value in self.as_json().items() if value not in (None, [])}
+        facts |= {name: format_size(facts[name]) for name in ("bytes_read", "bytes_written")}
+        for name in ("decoded_on_host", "decoded_on_gpu", "bytes_cached"):
+            facts |= {name: format_size(size)} if (size := facts.pop(name)) else {}
+        facts["seconds"] = f"{self.seconds:.2f}"
+        facts["time_spent"] = ", ".join(f"{k} {v:.2f} s" for k, v in self.time_spent.items())
+        remarks = [*facts.pop("warnings", ()), *facts.pop("notes", ())]
+        title = "Plan" if facts.pop("dry_run") else "Reconstruction"
+        return html_table(title, [(k.replace("_", " "), v) for k, v in facts.items()], remarks)

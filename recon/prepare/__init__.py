@@ -1,0 +1,1 @@
+"""From counts to attenuation, and finding the rotation axis."""

@@ -1,0 +1,98 @@
+"""The corrections that a job's options ask for, as stages, in their order."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gdsbatch import InputError
+from gdsbatch.toolkit import Array, Device
+from recon.prepare.corrections.beam_hardening import linearise
+from recon.prepare.corrections.flat_field import to_attenuation, to_transmission
+from recon.prepare.corrections.paganin import Paganin, filter_length
+from recon.prepare.corrections.resample import average_rows, roll_margin, unroll
+from recon.prepare.corrections.rings import remove_all, remove_by_sorting, remove_by_wavelet
+from recon.prepare.corrections.zingers import remove_zingers
+from recon.prepare.row_stream import Stage
+from recon.scans.selection import ScanSelection
+
+
+def _by_row(function: Callable[..., Array], *arguments: Any, scratch: int = 0) -> Stage:
+    return Stage(lambda block, *_: function(block, *arguments), 0, scratch)
+
+
+def before_binning(selection: ScanSelection) -> list[Stage]:
+    """These take and give the kind of value that the scan holds."""
+    if not (fraction := selection.options.zingers):
+        return []
+    stage = Stage(functools.partial(remove_zingers, fraction=fraction), 1, 1)
+    if selection.options.values != "attenuation":
+        return [stage]
+    return [_by_row(to_transmission), stage, _by_row(to_attenuation)]
+
+
+def up_to_attenuation(selection: ScanSelection, device: Device, steps: list[Stage]) -> list[Stage]:
+    """`steps` are the user's own, for transmission."""
+    options = selection.options
+    stages = [*(_phase_retrieval(selection, device) if options.phase == "paganin" else ()), *steps]
+    if options.values != "attenuation":
+        stages.append(_by_row(to_attenuation))
+    elif stages:
+        stages = [_by_row(to_transmission), *stages, _by_row(to_attenuation)]
+    if options.rings == "wavelet":
+        stages.append(_by_row(remove_by_wavelet, options.ring_size, scratch=2))
+    elif options.rings == "sorting":
+        stages.append(_by_row(remove_by_sorting, options.ring_size, scratch=4))
+    elif options.rings == "all":
+        stages.append(_by_row(remove_all, options.ring_size, options.ring_snr, scratch=5))
+    if options.beam_hardening:
+        stages.append(_by_row(linearise, options.beam_hardening, scratch=1))
+    return stages
+
+
+def _phase_retrieval(selection: ScanSelection, device: Device) -> list[Stage]:
+    options, scan = selection.options, selection.scan
+    distance, magnification = options.propagation_distance, 1.0
+    if scan.source_to_axis and scan.source_to_detector:
+        distance = distance or scan.source_to_detector - scan.source_to_axis
+        magnification = scan.source_to_detector / scan.source_to_axis
+    if not (options.energy and distance and options.delta_beta and selection.pixel):
+        needed = {
+            "--energy": options.energy,
+            "--propagation-distance": distance,
+            "--delta-beta": options.delta_beta,
+            "--pixel-size": selection.pixel,
+        }
+        missing = " and ".join(flag for flag, value in needed.items() if not value)
+        raise InputError(f"--phase paganin needs {missing}")
+    # A cone beam's fringes are those of a parallel beam over a shorter distance, magnified.
+    length = filter_length(options.energy, distance / magnification, options.delta_beta)
+    pixels, columns = length / (selection.pixel * options.bin), selection.binned_shape[1]
+    if pixels > columns:
+        raise InputError(
+            f"Paganin's filter would be {pixels:.0f} pixels long, on a detector of {columns}; "
+            "check the units of --pixel-size, --propagation-distance and --energy"
+        )
+    paganin = Paganin(device, columns, pixels)
+    # An odd view is paired with zeros.
+    width = paganin.width / columns * (1 + 1 / len(selection.views))
+    return [
+        Stage(paganin.transform, 0, 4, width),
+        Stage(paganin.retrieve, paganin.margin, 0, width, paganin.table_bytes),
+    ]
+
+
+def straightening(selection: ScanSelection, center: float, taps: np.ndarray | None) -> list[Stage]:
+    """`center` is a binned column, and `taps` averages rows for coarse voxels."""
+    stages, rows = [], selection.binned_shape[0]
+    if roll := math.radians(selection.options.detector_roll):
+        if rows == 1:
+            raise InputError("--detector-roll needs more than one row")
+        pivot = (selection.center_row + 0.5) / selection.row_bin - 0.5, center
+        margin = roll_margin(selection.binned_shape, pivot, roll)
+        stages.append(Stage(functools.partial(unroll, pivot=pivot, roll=roll), margin, 2))
+    if taps is not None and len(taps) > 1 and rows > 1:
+        stages.append(Stage(functools.partial(average_rows, taps=taps), len(taps) // 2, 2))
+    return stages

@@ -1,0 +1,155 @@
+"""Angles, from wherever they come, to degrees for every view of the file."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gdsbatch import InputError, to_numpy
+from gdsbatch.toolkit import unreadable
+from recon.scans.angle_files import read_angle_file
+from recon.settings.messages import Messages
+from recon.settings.options import Options
+
+# A span up to this could be a full turn in radians, with some over-scan.
+_RADIAN_SPAN = 2.2 * np.pi
+
+
+class StoredAngles(NamedTuple):
+    """Angles as a file holds them, with its word for their unit."""
+
+    values: np.ndarray
+    unit: str | None
+    origin: str
+
+
+def resolve_angles(
+    stored: StoredAngles | None,
+    options: Options,
+    is_view: np.ndarray,
+    messages: Messages,
+) -> np.ndarray | None:
+    """Degrees, or None if nothing gives the angles. `is_view` covers all frames, flats too."""
+    views = int(is_view.sum())
+    given = options.angles
+    if options.endpoint and not _is_range(given):
+        raise InputError("--endpoint goes with --angles START:STOP")
+    if _is_range(given):
+        degrees = _given_degrees(_even_steps(given, views, options.endpoint), options)
+    elif isinstance(given, str | os.PathLike):
+        degrees = _stored_degrees(_of_views(_read(given), is_view), options, messages)
+    elif given is not None:
+        degrees = _given_degrees(_checked(given, "the angles"), options)
+    elif stored is not None:
+        degrees = _stored_degrees(_of_views(stored, is_view), options, messages)
+    else:
+        return None
+    degrees = _match_count(
+        degrees[is_view] if len(degrees) == len(is_view) else degrees, views, messages
+    )
+    return (-degrees if options.reverse_angles else degrees) + options.angle_offset
+
+
+def _of_views(stored: StoredAngles, is_view: np.ndarray) -> StoredAngles:
+    """The angles of flats and darks may be anything, NaN included."""
+    values = np.ravel(stored.values)
+    return stored._replace(values=values[is_view]) if len(values) == len(is_view) else stored
+
+
+def _read(given: str | os.PathLike[str]) -> StoredAngles:
+    name, _, inner = os.fspath(given).partition("::")
+    if inner:
+        from gdsbatch.toolkit import find_dataset, open_hdf5
+        from recon.scans.readers.metadata import stored_angles
+
+        with open_hdf5(Path(name)) as file:
+            return stored_angles(find_dataset(file, inner), os.fspath(given))
+    if name.lower().endswith(".npy"):
+        with unreadable(name, "a .npy file"):
+            return StoredAngles(np.load(name, mmap_mode="r"), None, name)
+    return StoredAngles(*read_angle_file(Path(name)), name)
+
+
+def _is_range(given: Any) -> bool:
+    return isinstance(given, slice) or (
+        isinstance(given, str) and ":" in given and "::" not in given and not os.path.exists(given)
+    )
+
+
+def _even_steps(given: slice | str, views: int, endpoint: bool) -> np.ndarray:
+    ends = given.split(":") if isinstance(given, str) else [given.start, given.stop, given.step]
+    try:
+        start, stop = (float(end) for end in ends if end is not None)
+    except ValueError:
+        raise InputError(
+            f"--angles must be START:STOP or an existing file, not {given!r}"
+        ) from None
+    return _checked(np.linspace(start, stop, views, endpoint=endpoint), f"--angles {given}")
+
+
+def _checked(values: Any, origin: str) -> np.ndarray:
+    try:
+        angles = np.atleast_1d(np.squeeze(to_numpy(values).astype(np.float64)))
+    except (TypeError, ValueError):
+        raise InputError(f"{origin} must be numbers") from None
+    if angles.ndim != 1 or not len(angles):
+        raise InputError(f"{origin} must be one number per view, not of shape {angles.shape}")
+    if len(bad := np.flatnonzero(~np.isfinite(angles))):
+        raise InputError(f"{origin}: angle {bad[0]} is {angles[bad[0]]}; give others with --angles")
+    return angles
+
+
+def _given_degrees(angles: np.ndarray, options: Options) -> np.ndarray:
+    if options.angle_unit is None and np.ptp(angles) <= _RADIAN_SPAN:
+        raise InputError(
+            f"the angles span only {np.ptp(angles):.4g}, which looks like radians: "
+            'say which with --angle-unit (in Python, angle_unit="rad" or "deg")'
+        )
+    return np.degrees(angles) if options.angle_unit == "rad" else angles
+
+
+def _stored_degrees(stored: StoredAngles, options: Options, messages: Messages) -> np.ndarray:
+    angles = _checked(stored.values, stored.origin)
+    unit, span = options.angle_unit or (stored.unit or "").strip().lower()[:3], np.ptp(angles)
+    if unit not in ("deg", "rad"):
+        unit = "rad" if span <= _RADIAN_SPAN else "deg"
+        say = messages.warn if unit == "rad" else messages.notes.append
+        say(
+            f"{stored.origin} gives no unit; from their span of {span:.4g} the angles are taken as "
+            f"{'radians' if unit == 'rad' else 'degrees'} (--angle-unit sets it)"
+        )
+    elif options.angle_unit is None:
+        is_few_degrees = unit == "deg" and 0 < span <= _RADIAN_SPAN
+        steps = np.abs(np.diff(angles))
+        is_many_turns = unit == "rad" and 170 <= span <= 730 and np.median(steps) < 1.9
+        if is_few_degrees or is_many_turns:
+            raise InputError(
+                f"{stored.origin} is labelled {stored.unit} but spans {span:.4g}, which fits the "
+                "other unit: say which is right with --angle-unit"
+            )
+    return np.degrees(angles) if unit == "rad" else angles
+
+
+def _match_count(degrees: np.ndarray, views: int, messages: Messages) -> np.ndarray:
+    if len(degrees) == views:
+        return degrees
+    if len(degrees) == views + 1 and views > 1:
+        turn, step = abs(degrees[-1] - degrees[0]), np.median(np.abs(np.diff(degrees)))
+        if abs(turn - 180 * round(turn / 180)) < step / 2:
+            messages.warn(
+                f"there are {len(degrees)} angles for {views} views: the last, "
+                f"{degrees[-1]:g}, closes the turn and is dropped"
+            )
+            return degrees[:-1]
+    # The stage stands still while flats and darks are taken.
+    moves = np.flatnonzero(np.abs(np.diff(degrees)) > 0.02 * np.ptp(degrees) / len(degrees))
+    if len(moves) and moves[-1] + 2 - moves[0] == views:
+        messages.warn(
+            f"there are {len(degrees)} angles for {views} views: {moves[0]} repeats at the start "
+            f"and {len(degrees) - moves[0] - views} at the end are dropped"
+        )
+        return degrees[moves[0] : moves[-1] + 2]
+    raise InputError(
+        f"there are {len(degrees)} angles for {views} views; give one per view with --angles"
+    )

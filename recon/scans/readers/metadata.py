@@ -1,0 +1,63 @@
+"""Numbers with units in HDF5 files."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from gdsbatch import InputError
+from recon.scans.angles import StoredAngles
+from recon.scans.contents import ScanContents
+from recon.settings.options import MOST_VIEWS
+from recon.settings.parsing import millimetres_in
+
+
+def text_of(stored: Any) -> str:
+    """An attribute's or a small dataset's first string."""
+    if isinstance(stored, h5py.Dataset):
+        stored = stored[()] if stored.size == 1 else ""
+    first = next(iter(np.ravel(stored)), "") if stored is not None else ""
+    return first.decode(errors="replace") if isinstance(first, bytes) else str(first)
+
+
+def unit_of(dataset: h5py.Dataset) -> str:
+    return text_of(dataset.attrs.get("units", dataset.attrs.get("unit")))
+
+
+def per_frame(dataset: h5py.Dataset, origin: str) -> np.ndarray:
+    if dataset.dtype.kind not in "iuf" or not 0 < (dataset.size or 0) <= 2 * MOST_VIEWS:
+        raise InputError(
+            f"{origin} must be a number for each frame, not {dataset.shape} of {dataset.dtype}"
+        )
+    return np.asarray(dataset[()])
+
+
+def stored_angles(dataset: h5py.Dataset, origin: str) -> StoredAngles:
+    return StoredAngles(per_frame(dataset, origin), unit_of(dataset) or None, origin)
+
+
+def kiloelectronvolts_in(unit: str) -> float | None:
+    return {"kev": 1.0, "ev": 1e-3}.get(unit.strip().lower())
+
+
+def find_quantity(
+    nodes: Mapping[str, Any],
+    places: Iterable[str],
+    source: ScanContents,
+    scale_of: Callable[[str], float | None] = millimetres_in,
+    is_signed: bool = False,
+) -> tuple[float, str] | None:
+    """The first usable value and its place. One without a unit is too often a placeholder."""
+    for place in places:
+        dataset = nodes.get(place)
+        if not isinstance(dataset, h5py.Dataset) or dataset.dtype.kind not in "iuf":
+            continue
+        values = np.ravel(dataset[()]) if 0 < (dataset.size or 0) <= MOST_VIEWS else [np.nan]
+        value = float(abs(values[0]) if is_signed else values[0])
+        if not 0 < value < np.inf or not np.allclose(values, values[0], 1e-3):
+            continue
+        if scale := scale_of(unit_of(dataset)):
+            return value * scale, place
+        source.notes.append(f"{place} is {value:g} with no known unit, so it is not used")
+    return None

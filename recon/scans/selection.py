@@ -1,0 +1,190 @@
+"""A scan and its options, checked against each other: which measurements are used, and how."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gdsbatch import InputError
+from gdsbatch.toolkit import File
+from recon.scans.scan import Scan, with_options
+from recon.scans.stacks import Stack
+from recon.settings.messages import Messages, listed
+from recon.settings.options import SCAN_GROUPS, Options, specs
+from recon.settings.parsing import within
+
+# Each group of flats takes the memory of a frame. More than this are averaged instead.
+_MOST_FLAT_GROUPS = 64
+
+
+@dataclass(frozen=True)
+class ScanSelection:
+    """Views, columns and lengths are the file's own, before binning."""
+
+    scan: Scan
+    options: Options
+    projections: Stack
+    flats: tuple[Stack, ...]
+    darks: tuple[Stack, ...]
+    views: np.ndarray
+    # Radians, for the selected views.
+    angles: np.ndarray
+    columns: range
+    air: range | None
+    # The pixel as seen at the axis, in mm, and the source's distance in such pixels.
+    pixel: float | None
+    source: float | None
+
+    @property
+    def name(self) -> str:
+        return str(self.scan._source.path or self.projections.name)
+
+    @property
+    def files(self) -> set[File]:
+        stacks = (self.projections, *self.flats, *self.darks)
+        return {file for stack in stacks for file in stack.files}
+
+    @property
+    def row_bin(self) -> int:
+        return self.options.bin if self.scan.rows > 1 else 1
+
+    @property
+    def binned_shape(self) -> tuple[int, int]:
+        return self.scan.rows // self.row_bin, len(self.columns) // self.options.bin
+
+    @property
+    def center_row(self) -> float:
+        given = self.options.center_row
+        return (self.scan.rows - 1) / 2 if given is None else given
+
+    @property
+    def read_columns(self) -> range:
+        """The air columns may lie outside those that are reconstructed."""
+        air = self.air or self.columns
+        return range(min(air.start, self.columns.start), max(air.stop, self.columns.stop))
+
+    @property
+    def flat_groups(self) -> dict[float, tuple[Stack, ...]]:
+        """The flats by where among the views they were taken. Unknown places make one group."""
+        positions = sorted({stack.position for stack in self.flats if stack.position is not None})
+        if not 1 < len(positions) <= _MOST_FLAT_GROUPS or any(
+            s.position is None for s in self.flats
+        ):
+            return {0.0: self.flats}
+        return {at: tuple(s for s in self.flats if s.position == at) for at in positions}
+
+    def file_rows(self, rows: range) -> range:
+        """The file's rows behind binned rows. Only unbinned rows may have a step."""
+        return range(rows.start * self.row_bin, rows.stop * self.row_bin, rows.step)
+
+
+def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSelection:
+    scan = with_options(scan, {key: parsed[key] for key in parsed if key in specs(SCAN_GROUPS)})
+    options, stack = Options(**{**scan._settings, **parsed}), scan._projections
+    if scan._source.refusal:
+        raise InputError(scan._source.refusal)
+    if scan.angles is None:
+        said = "".join(f" ({note})" for note in scan._messages.notes if "angle" in note)
+        raise InputError(
+            f"{stack.name} comes with no angles{said}; give --angles FILE or --angles 0:180"
+        )
+    messages.notes += scan._messages.notes
+    for warning in scan._messages.warnings:
+        messages.warn(warning)
+    if stack.layout and stack.layout.fallback:
+        messages.notes.append(
+            f"{stack.name} is read by {stack.layout.fallback.library}, not by the engine, "
+            f"since it uses {stack.layout.fallback.reason}; that is slower"
+        )
+
+    views = _views(stack, options, messages)
+    angles = np.radians(scan.angles[views])
+    if np.ptp(angles) == 0:
+        raise InputError(
+            f"all {len(views)} views of {stack.name} are at one angle; check --angles and --views"
+        )
+    columns = within(options.columns, scan.columns, "--columns", "columns")
+    if len(columns) < 2 * options.bin or 1 < scan.rows < options.bin:
+        raise InputError(
+            f"{scan.rows} rows and {len(columns)} columns are too few for --bin {options.bin}"
+        )
+    air = options.air_columns and within(
+        options.air_columns, scan.columns, "--air-columns", "columns"
+    )
+    flats, darks = _flats_and_darks(scan, options)
+    pixel, source = _beam(scan, options)
+    _check_companions(parsed, options)
+    return ScanSelection(
+        scan, options, stack, flats, darks, views, angles, columns, air, pixel, source
+    )
+
+
+def _views(stack: Stack, options: Options, messages: Messages) -> np.ndarray:
+    spans = options.views or (slice(None),)
+    views = np.unique(np.concatenate([within(s, len(stack), "--views", "views") for s in spans]))
+    unwritten, holes = stack.unwritten(), stack.layout and stack.layout.holes
+    if holes == "fill" and options.values == "attenuation":
+        # Zarr leaves out a chunk of zeros, which here is air.
+        unwritten = np.flatnonzero(stack.written() == 0)
+    elif holes == "gaps" and 0 < stack.written().max() < 1:
+        messages.warn(f"{stack.name} has no source for a part of every frame, which reads as fill")
+    if len(unwritten := np.intersect1d(views, unwritten)):
+        good = np.setdiff1d(views, unwritten)
+        raise InputError(
+            f"{stack.name}: views {listed(unwritten)} were never written"
+            + (f" ({stack.gap} is missing); " if stack.gap else "; ")
+            + (f"use the others with --views {listed(good)}" if len(good) else "there is no data")
+        )
+    return views
+
+
+def _flats_and_darks(scan: Scan, options: Options) -> tuple[tuple[Stack, ...], tuple[Stack, ...]]:
+    if options.values != "counts":
+        for name in ("flats", "flats_after", "darks", "flat_value", "dark_value"):
+            if getattr(options, name) not in (None, ()):
+                raise InputError(
+                    f"--{name.replace('_', '-')} corrects counts, not --values {options.values}"
+                )
+        return (), ()
+    if not scan.flats and options.flat_value is None and options.air_columns is None:
+        raise InputError(
+            f"{scan._projections.name} has no flat frames. Give --flats FILE, "
+            "--flat-value N or --air-columns A:B; or if it is already corrected, "
+            "--values transmission or --values attenuation"
+        )
+    return scan._flats, scan._darks
+
+
+def _check_companions(given: Mapping[str, Any], options: Options) -> None:
+    """An option that would do nothing is more likely a mistake than a wish."""
+    if "phase" not in given and "delta_beta" in given:
+        raise InputError("--delta-beta needs --phase paganin")
+    if "rings" not in given and given.keys() & {"ring_size", "ring_snr"}:
+        raise InputError("--ring-size and --ring-snr need --rings")
+    if options.output_range and not options.dtype.startswith("uint"):
+        raise InputError(f"--output-range is for --dtype uint16 or uint8, not {options.dtype}")
+
+
+def _beam(scan: Scan, options: Options) -> tuple[float | None, float | None]:
+    to_axis, to_detector = scan.source_to_axis, scan.source_to_detector
+    if options.beam == "parallel" or (options.beam == "auto" and not (to_axis or to_detector)):
+        # A cone-beam scan taken as parallel keeps its magnification.
+        shrink = to_axis / to_detector if to_axis and to_detector else 1
+        return scan.pixel_size and scan.pixel_size * shrink, None
+    lengths = {
+        "--source-to-axis": to_axis,
+        "--source-to-detector": to_detector,
+        "--pixel-size": scan.pixel_size,
+    }
+    if not (to_axis and to_detector and scan.pixel_size):
+        known = ", ".join(f"{flag} is {value:g} mm" for flag, value in lengths.items() if value)
+        missing = " and ".join(flag for flag, value in lengths.items() if not value)
+        raise InputError(f"cone beam needs {missing}" + (f" ({known})" if known else ""))
+    if to_detector < to_axis and not math.isclose(to_detector, to_axis):
+        raise InputError(
+            f"the detector would lie before the axis: --source-to-detector {to_detector:g} mm is "
+            f"less than --source-to-axis {to_axis:g} mm. Both are measured from the source"
+        )
+    return scan.pixel_size * to_axis / to_detector, to_detector / scan.pixel_size

@@ -1,0 +1,50 @@
+"""A job's warnings and notes, and how they are shown."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gdsbatch import InputError
+
+
+def _python_warning(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def _ignore(_: str) -> None:
+    pass
+
+
+@dataclass
+class Messages:
+    """Warnings, which cast doubt on the image, and notes, which only say what was decided."""
+
+    show: Callable[[str], None] = _python_warning
+    strict: bool = False
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def unheard(cls) -> "Messages":
+        """Messages that are kept but not shown."""
+        return cls(_ignore)
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+
+    def warn(self, message: str) -> None:
+        if self.strict:
+            raise InputError(f"{message} (--strict makes this warning an error)")
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self.show(message)
+
+
+def listed(numbers: np.ndarray, most: int = 6) -> str:
+    """Rising whole numbers as ranges that a flag would take: `3:4,10:20`."""
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+    text = ",".join(f"{run[0]}:{run[-1] + 1}" for run in runs[:most])
+    return text + (",..." if len(runs) > most else "")

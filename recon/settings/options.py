@@ -1,0 +1,307 @@
+"""Every option, once. The Python keywords, the flags, the help and the record come from here."""
+
+import difflib
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
+
+from gdsbatch import InputError
+from gdsbatch.toolkit import parse_size
+from recon.settings import parsing
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+FILTERS = ("ramp", "shepp-logan", "cosine", "hamming", "hann", "parzen")
+# The most rows or columns of a detector or a slice, and the most views.
+LARGEST_SIZE, MOST_VIEWS = 1 << 15, 1 << 20
+
+JOB, INPUT, FLATS, ANGLES = "Job", "Input", "Flats", "Angles"
+INPUT_SELECTION, OUTPUT_SELECTION = "Input selection", "Output selection"
+GEOMETRY, METHOD, CORRECTIONS, OUTPUT = "Geometry", "Method", "Corrections", "Output"
+RESOURCES, WORKERS = "Resources", "Workers"
+
+SCAN_GROUPS = (INPUT, FLATS, ANGLES, INPUT_SELECTION, GEOMETRY)
+IMAGE_GROUPS = (*SCAN_GROUPS, OUTPUT_SELECTION, METHOD, CORRECTIONS)
+ALL_GROUPS = (JOB, *IMAGE_GROUPS, OUTPUT, RESOURCES, WORKERS)
+
+# Options that replace the weaker ones that they contradict.
+_DISPLACES = {
+    "flats": ("flat_value", "flats_after"),
+    "flat_value": ("flats", "flats_after"),
+    "darks": ("dark_value",),
+    "dark_value": ("darks",),
+    "angles": ("endpoint", "angle_unit"),
+    "slices": ("rows",),
+    "rows": ("slices",),
+    "workers": ("scheduler",),
+    "scheduler": ("workers",),
+}
+
+
+class Spec(NamedTuple):
+    group: str
+    parse: Callable[[Any], Any]
+    # Empty for a switch, which takes no value.
+    metavar: str
+    help: str
+
+
+def _option(
+    group: str, parse: Callable[[Any], Any], metavar: str, help: str, default: Any = None
+) -> Any:
+    return field(default=default, metadata={"spec": Spec(group, parse, metavar, help)})
+
+
+def _switch(group: str, help: str) -> Any:
+    return _option(group, parsing.switch, "", help, False)
+
+
+def _choice(group: str, names: tuple[str, ...], help: str, *, defaults: bool = True) -> Any:
+    default = names[0] if defaults else None
+    return _option(group, parsing.choice(*names), "|".join(names), help, default)
+
+
+@dataclass(frozen=True)
+class Options:
+    overwrite: bool = _switch(JOB, "Replace an existing output, once the new one is whole.")
+    restart: bool = _switch(JOB, "Discard an unfinished output instead of resuming it.")
+    dry_run: bool = _switch(JOB, "Check and plan the job, but reconstruct and write nothing.")
+    strict: bool = _switch(JOB, "Fail on any warning.")
+    quiet: bool = _switch(JOB, "Show no progress and no summary.")
+
+    dataset: str | None = _option(INPUT, str, "PATH", "The projections' HDF5 or Zarr dataset.")
+    axes: tuple[str, ...] | None = _option(
+        INPUT, parsing.axes, "views,rows,columns", "The stored order; two names for one sinogram."
+    )
+    values: str = _choice(
+        INPUT, ("counts", "transmission", "attenuation"), "What the projections hold."
+    )
+    raw_shape: tuple[int, ...] | None = _option(
+        INPUT, parsing.shape, "A,B,C", "A headerless file's shape; the first may be -1."
+    )
+    raw_dtype: str | None = _option(
+        INPUT, parsing.type_name, "TYPE", "Its type, as in uint16, or >u2 for big-endian."
+    )
+    raw_offset: int | None = _option(
+        INPUT, parsing.count(1 << 50, 0), "BYTES", "The bytes to skip at its start."
+    )
+
+    flats: tuple[Any, ...] | None = _option(
+        FLATS, parsing.frames, "PATH", "A file, FILE::/dataset, folder or pattern (repeatable)."
+    )
+    flats_after: tuple[Any, ...] | None = _option(
+        FLATS, parsing.frames, "PATH", "Flats from after the scan, to interpolate towards."
+    )
+    darks: tuple[Any, ...] | None = _option(
+        FLATS, parsing.frames, "PATH", "Dark frames, likewise (repeatable)."
+    )
+    flat_value: float | None = _option(FLATS, parsing.number, "N", "One flat level for all pixels.")
+    dark_value: float | None = _option(FLATS, parsing.number, "N", "One dark level for all pixels.")
+    air_columns: slice | None = _option(
+        FLATS, parsing.span, "A:B", "Normalise each view by these columns, which see only air."
+    )
+
+    angles: Any = _option(
+        ANGLES,
+        lambda value: value,
+        "FILE|START:STOP",
+        "A text file, FILE::/dataset, or even steps.",
+    )
+    endpoint: bool = _switch(ANGLES, "The last view is at STOP, not a step before it.")
+    angle_unit: str | None = _choice(ANGLES, ("deg", "rad"), "The angles' unit.", defaults=False)
+    reverse_angles: bool = _switch(ANGLES, "The sample turned the other way: negate the angles.")
+    angle_offset: float = _option(
+        ANGLES, parsing.number, "DEG", "Add this to every angle, which turns the image.", 0.0
+    )
+
+    views: tuple[slice, ...] | None = _option(
+        INPUT_SELECTION, parsing.stepped_spans, "A:B[:STEP][,...]", "Use only these views."
+    )
+    columns: slice | None = _option(
+        INPUT_SELECTION, parsing.span, "A:B", "Use only these columns; the rest is discarded."
+    )
+    bin: int = _option(
+        INPUT_SELECTION, parsing.count(1024), "FACTOR", "Average squares of detector pixels.", 1
+    )
+
+    slices: slice | None = _option(OUTPUT_SELECTION, parsing.span, "A:B", "Only these slices.")
+    rows: slice | None = _option(
+        OUTPUT_SELECTION, parsing.span, "A:B", "Only the slices level with these rows of the file."
+    )
+    region: tuple[slice, slice] | None = _option(
+        OUTPUT_SELECTION, parsing.region, "Y0:Y1,X0:X1", "Only this part of each slice."
+    )
+    size: int | None = _option(
+        OUTPUT_SELECTION, parsing.count(LARGEST_SIZE), "N", "Voxels across a whole slice."
+    )
+    voxel_size: float | None = _option(
+        OUTPUT_SELECTION, parsing.length, "LENGTH", "The voxel's edge (cone beam)."
+    )
+
+    beam: str = _choice(
+        GEOMETRY, ("auto", "parallel", "cone"), "auto is cone when a source distance is known."
+    )
+    center: float | None = _option(
+        GEOMETRY, parsing.center, "auto|COLUMN", "The rotation axis's column (default: auto)."
+    )
+    offset_scan: str = _option(
+        GEOMETRY,
+        parsing.automatic_switch,
+        "auto|on|off",
+        "A 360 degree scan with the axis off to one side, for a wider field.",
+        "auto",
+    )
+    pixel_size: float | None = _option(
+        GEOMETRY, parsing.length, "LENGTH", "The stored pixels' pitch: mm, or as in 0.65um."
+    )
+    source_to_axis: float | None = _option(
+        GEOMETRY, parsing.length, "LENGTH", "From the source to the rotation axis."
+    )
+    source_to_detector: float | None = _option(
+        GEOMETRY, parsing.length, "LENGTH", "From the source to the detector."
+    )
+    center_row: float | None = _option(
+        GEOMETRY, parsing.number, "ROW", "The row that the central ray meets (default: the middle)."
+    )
+    detector_roll: float = _option(
+        GEOMETRY, parsing.between(-45, 45), "DEG", "The detector's turn about the central ray.", 0.0
+    )
+
+    algorithm: str = _choice(
+        METHOD,
+        ("auto", "fourier", "direct"),
+        "auto is the fastest; direct back-projects in float32 throughout.",
+    )
+    filter: str = _choice(METHOD, FILTERS, "From sharpest to smoothest.")
+    pad: float = _option(
+        METHOD, parsing.between(0, 8), "FRACTION", "Extend rows by this much of their width.", 0.5
+    )
+    circle_mask: bool = _switch(METHOD, "Set voxels outside the inscribed circle to zero.")
+
+    zingers: float | None = _option(
+        CORRECTIONS,
+        parsing.positive,
+        "FRACTION",
+        "Replace pixels that are this far above the median around them.",
+    )
+    phase: str = _choice(CORRECTIONS, ("none", "paganin"), "Phase retrieval.")
+    energy: float | None = _option(CORRECTIONS, parsing.energy, "KEV", "The photons' energy.")
+    propagation_distance: float | None = _option(
+        CORRECTIONS, parsing.length, "LENGTH", "From the sample to the detector."
+    )
+    delta_beta: float | None = _option(
+        CORRECTIONS, parsing.positive, "RATIO", "The material's delta / beta; larger is smoother."
+    )
+    rings: str = _choice(
+        CORRECTIONS, ("none", "sorting", "all", "wavelet"), "Remove stripes from the sinograms."
+    )
+    ring_size: int = _option(
+        CORRECTIONS, parsing.count(255, 3), "PIXELS", "The window; over twice a stripe's width.", 21
+    )
+    ring_snr: float = _option(
+        CORRECTIONS,
+        parsing.positive,
+        "RATIO",
+        "With all: lower finds more dead and wide stripes.",
+        3.0,
+    )
+    beam_hardening: tuple[float, ...] | None = _option(
+        CORRECTIONS,
+        parsing.coefficients,
+        "C1,C2,...",
+        "Replace attenuation p by C1 p + C2 p² + ...",
+    )
+
+    dtype: str = _choice(OUTPUT, ("float32", "float16", "uint16", "uint8"), "The volume's type.")
+    output_range: tuple[float, float] | None = _option(
+        OUTPUT, parsing.interval, "MIN:MAX", "What the integers span (default: from sample slices)."
+    )
+    compress: bool = _switch(OUTPUT, "Compress a .zarr output, without loss.")
+
+    device: str = _option(RESOURCES, str, "auto|cpu|cuda[:N]", "Where to compute.", "auto")
+    engine: str = _choice(
+        RESOURCES, ("auto", "cufile", "kvikio", "posix"), "How bytes move to and from storage."
+    )
+    require_gds: bool = _switch(RESOURCES, "Refuse to run unless storage is reached by true DMA.")
+    memory_limit: int | None = _option(
+        RESOURCES, parse_size, "SIZE", "Bounds the device's buffers, as in 8GiB."
+    )
+
+    workers: int | None = _option(
+        WORKERS, parsing.count(1024), "N", "Share the job among this many local processes."
+    )
+    scheduler: str | None = _option(WORKERS, str, "ADDRESS", "Share it on this Dask cluster.")
+
+    def record(self) -> dict[str, Any]:
+        """The options that shape the image, as JSON values."""
+        return {name: recorded(getattr(self, name)) for name in specs((*IMAGE_GROUPS, OUTPUT))}
+
+
+def recorded(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, slice) or (isinstance(value, tuple) and value and type(value[0]) is slice):
+        return parsing.text_of(value)
+    if isinstance(value, tuple):
+        return [recorded(each) for each in value]
+    return "(an array)"
+
+
+def specs(groups: tuple[str, ...]) -> dict[str, Spec]:
+    every = {each.name: each.metadata["spec"] for each in fields(Options)}
+    return {name: spec for name, spec in every.items() if spec.group in groups}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def overridden(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
+    displaced = {old for name in strong for old in _DISPLACES.get(name, ())}
+    return {name: value for name, value in weak.items() if name not in displaced} | dict(strong)
+
+
+def parse_options(given: Mapping[str, Any], groups: tuple[str, ...]) -> dict[str, Any]:
+    """Check and convert keywords, over those in the file `config`. None counts as not given."""
+    known, parsed, given = specs(groups), {}, dict(given)
+    if (config := given.pop("config", None)) is not None:
+        from recon.settings.config import read_config
+
+        stored = {name: value for name, value in read_config(config).items() if name in known}
+        return overridden(stored, parse_options(given, groups))
+    for name, value in given.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InputError(f"{name} is not an option here{hint}")
+        try:
+            if value is not None:
+                parsed[name] = known[name].parse(value)
+        except InputError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{flag(name)} must be {error}, not {value!r}") from None
+    return parsed
+
+
+def takes_options(*groups: str) -> Callable[[_Function], _Function]:
+    """Spell out a function's `**options` in its signature, for `help` and tab completion."""
+
+    def decorate(function: _Function) -> _Function:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        keywords = [
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name, None)
+            )
+            for name in ("config", *specs(groups))
+            if name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
+        return function
+
+    return decorate

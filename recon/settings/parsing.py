@@ -1,0 +1,216 @@
+"""Option values, from text or from Python objects. A parser accepts what it returns.
+
+Each raises `ValueError` with what it expected, and `options` adds the flag's name.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from gdsbatch import InputError
+
+_MILLIMETRES = {
+    "nm": 1e-6, "nanometre": 1e-6, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "micron": 1e-3,
+    "micrometre": 1e-3, "mm": 1.0, "millimetre": 1.0, "cm": 10.0, "centimetre": 10.0,
+    "m": 1e3, "metre": 1e3,
+}  # fmt: skip
+
+
+def millimetres_in(unit: str) -> float | None:
+    return _MILLIMETRES.get(unit.strip().lower().removesuffix("s").replace("meter", "metre"))
+
+
+def number(value: Any) -> float:
+    try:
+        result = float(value)
+    except (TypeError, ValueError):
+        result = math.nan
+    if isinstance(value, bool) or not math.isfinite(result):
+        raise ValueError("a number")
+    return result
+
+
+def between(low: float, high: float) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        if not low <= number(value) <= high:
+            raise ValueError(f"a number from {low:g} to {high:g}")
+        return number(value)
+
+    return parse
+
+
+def positive(value: Any) -> float:
+    if number(value) <= 0:
+        raise ValueError("a positive number")
+    return number(value)
+
+
+def energy(value: Any) -> float:
+    """Kiloelectronvolts."""
+    result = number(str(value).strip().lower().removesuffix("kev"))
+    if not 0.1 <= result <= 1000:
+        raise ValueError("from 0.1 to 1000 keV")
+    return result
+
+
+def count(most: int, least: int = 1) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if not (least <= number(value) <= most and number(value).is_integer()):
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(number(value))
+
+    return parse
+
+
+def length(value: Any) -> float:
+    """Millimetres."""
+    unit = re.search(r"[^\W\d]*$", str(value).strip())
+    scale = millimetres_in(unit[0]) if unit and unit[0] else 1.0
+    try:
+        result = number(str(value).strip().removesuffix(unit[0] if unit else "")) * (scale or 0)
+    except ValueError:
+        result = 0
+    if result <= 0:
+        raise ValueError("a positive length, in mm or with a unit (nm, um, mm, cm, m)")
+    return result
+
+
+def center(value: Any) -> float | None:
+    """None stands for `auto`."""
+    try:
+        return None if str(value) == "auto" else number(value)
+    except ValueError:
+        raise ValueError("auto or a column number") from None
+
+
+def choice(*names: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if str(value).lower() not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return str(value).lower()
+
+    return parse
+
+
+def automatic_switch(value: Any) -> str:
+    return choice("auto", "on", "off")({True: "on", False: "off"}.get(value, value))
+
+
+def switch(value: Any) -> bool:
+    if isinstance(value, str) or value not in (True, False):
+        raise ValueError("True or False")
+    return bool(value)
+
+
+def stepped_span(value: Any) -> slice:
+    parts = value.split(":") if isinstance(value, str) else []
+    if isinstance(value, slice | range):
+        parts = ["" if end is None else str(end) for end in (value.start, value.stop, value.step)]
+    try:
+        ends = [int(part) if part.strip() else None for part in parts]
+    except ValueError:
+        ends = []
+    if len(ends) not in (2, 3) or (len(ends) == 3 and ends[2] is not None and ends[2] < 1):
+        raise ValueError("a range A:B of whole numbers, with B excluded")
+    return slice(*ends)
+
+
+def span(value: Any) -> slice:
+    result = stepped_span(value)
+    if result.step not in (None, 1):
+        raise ValueError("a range A:B without a step")
+    return slice(result.start, result.stop)
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return value.split(",")
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def stepped_spans(value: Any) -> tuple[slice, ...]:
+    if not _listed(value):
+        raise ValueError("at least one range A:B")
+    return tuple(stepped_span(part) for part in _listed(value))
+
+
+def region(value: Any) -> tuple[slice, ...]:
+    if len(_listed(value)) != 2:
+        raise ValueError("two ranges, Y0:Y1,X0:X1")
+    return tuple(span(part) for part in _listed(value))
+
+
+AXES = ("views", "rows", "columns")
+
+
+def axes(value: Any) -> tuple[str, ...]:
+    names = tuple(str(name).strip().lower() for name in _listed(value))
+    if sorted(names) not in (sorted(AXES), ["columns", "views"]):
+        raise ValueError("views, rows and columns in any order, or only views and columns")
+    return names
+
+
+def shape(value: Any) -> tuple[int, ...]:
+    parts = _listed(re.sub("[x\u00d7]", ",", value) if isinstance(value, str) else value)
+    try:
+        if 1 <= len(parts) <= 3:
+            return tuple(count(1 << 40, -1)(part) for part in parts)
+    except ValueError:
+        pass
+    raise ValueError("up to three whole numbers, as in 1800,1024,2048")
+
+
+def type_name(value: Any) -> str:
+    return getattr(value, "__name__", None) or str(value)
+
+
+def coefficients(value: Any) -> tuple[float, ...]:
+    parts = _listed(value.tolist() if hasattr(value, "tolist") else value)
+    try:
+        if 1 <= len(parts) <= 16 and any(map(number, parts)):
+            return tuple(map(number, parts))
+    except ValueError:
+        pass
+    raise ValueError("1 to 16 numbers, not all zero, as in 1,0.05")
+
+
+def interval(value: Any) -> tuple[float, ...]:
+    ends = (value.start, value.stop) if isinstance(value, slice) else value
+    try:
+        low, high = map(number, ends.split(":") if isinstance(ends, str) else ends)
+    except (TypeError, ValueError):
+        low = high = 0
+    if low >= high:
+        raise ValueError("MIN:MAX, two numbers with the lower first")
+    return low, high
+
+
+def frames(value: Any) -> tuple[Any, ...]:
+    """Paths and arrays."""
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(item, str | os.PathLike) or hasattr(item, "shape") for item in items):
+        raise ValueError("a path or an array, or a list of them")
+    return items
+
+
+def text_of(ranges: slice | tuple[slice, ...]) -> str:
+    """Ranges as they are typed."""
+    if isinstance(ranges, tuple):
+        return ",".join(map(text_of, ranges))
+    ends = ranges.start, ranges.stop, *([ranges.step] if ranges.step else [])
+    return ":".join("" if end is None else str(end) for end in ends)
+
+
+def within(wanted: slice | None, extent: int, flag: str, things: str) -> range:
+    """A range of `range(extent)`. Unlike in Python, one that reaches outside is an error."""
+    if wanted is None:
+        return range(extent)
+    result = range(extent)[wanted]
+    if not result or any(abs(end or 0) > extent for end in (wanted.start, wanted.stop)):
+        raise InputError(
+            f"{flag} {text_of(wanted)} is {'outside' if result else 'none of'} the {extent} "
+            f"{things}, which are 0:{extent}; a range excludes its end"
+        )
+    return result

@@ -1,0 +1,162 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import recon
+from recon.app.simulate import PHANTOM
+from recon.settings.options import ALL_GROUPS, flag, specs
+from tests.truth import counts_scan, grid, read_volume, run, write_scan
+
+CONE = "--source-to-axis", "15cm", "--source-to-detector", 300, "--pixel-size", "800um"
+
+
+@pytest.fixture
+def scan(tmp_path):
+    return write_scan(tmp_path / "scan [1] é.h5", **counts_scan())
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [(), CONE, (*CONE, "--arc", 215, "--detector-roll", 2)],
+    ids=["parallel", "cone", "short"],
+)
+def test_a_simulated_scan_reconstructs_to_its_phantom(tmp_path, device, geometry):
+    sizes = "--views", 200, "--rows", 48, "--columns", 128, "--center", 65.3
+    made = run("recon", "simulate", "-o", tmp_path / "a.h5", *sizes, *geometry, "--device", device)
+    assert made.returncode == 0, made.stderr
+    done = run(
+        "recon",
+        "run",
+        tmp_path / "a.h5",
+        "-o",
+        tmp_path / "b",
+        "--json",
+        "--device",
+        device,
+        *geometry[8:],
+    )
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["center"] == pytest.approx(65.3, abs=0.1)
+    assert (result["units"], result["warnings"]) == ("1/mm" if geometry else "1/pixel", [])
+    assert "bound by" in done.stderr
+
+    radius = 62.2 / np.hypot(1, 62.2 / 375 if geometry else 0)
+    (x, y), z = grid(128), (np.arange(48) - 23.5)[:, None, None] / 24
+    expected = np.zeros((48, 128, 128))
+    for middle, axes, turn, density in PHANTOM:
+        own = (x / radius - middle[0] + 1j * (y / radius - middle[1])) * np.exp(
+            -1j * np.radians(turn)
+        )
+        expected += density * (
+            (own.real / axes[0]) ** 2 + (own.imag / axes[1]) ** 2 + ((z - middle[2]) / axes[2]) ** 2
+            < 1
+        )
+    found = read_volume(tmp_path / "b")[8:40] * radius * (result["voxel_size"] or 1)
+    assert np.median(np.abs(found - expected[8:40])[expected[8:40] > 0]) < 0.03
+
+
+def test_the_json_of_each_command(scan, tmp_path):
+    facts = json.loads(run("recon", "info", scan, "--json", "--angles", "-90:90").stdout)
+    assert facts.pop("origins")["last_angle"] == "--angles"
+    assert facts == {
+        "views": 90, "rows": 6, "columns": 65, "dtype": "float32", "flats": 3, "darks": 3,
+        "first_angle": -90, "last_angle": 88, "pixel_size": None, "source_to_axis": None,
+        "source_to_detector": None, "warnings": [], "notes": [],
+    }  # fmt: skip
+    found = json.loads(run("recon", "center", scan, "--json").stdout)
+    assert (found["center"], found["confidence"]) == pytest.approx((33.25, 1), abs=0.1)
+    done = run(
+        "recon",
+        "run",
+        scan,
+        "-o",
+        tmp_path / "a.h5",
+        "--json",
+        "--quiet",
+        "--slices",
+        "-2:",
+        "--device",
+        "cpu",
+    )
+    result = json.loads(done.stdout)
+    assert (result["center"], result["shape"], result["device"]) == (
+        found["center"],
+        [2, 65, 65],
+        "cpu",
+    )
+    assert set(result) >= {
+        "units", "engine", "gds", "requests", "transfers", "bytes_read", "bytes_written",
+        "slices_resumed", "seconds", "warnings",
+    }  # fmt: skip
+    assert done.stderr == ""
+
+
+def test_a_dry_run_writes_nothing(scan, tmp_path):
+    done = run("recon", "run", scan, "-o", tmp_path / "new/a.h5", "--dry-run")
+    assert "would write 99.1KiB" in done.stdout
+    assert os.listdir(tmp_path) == [scan.name]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--filter", "sharp"),
+        ("--dataset", "/no"),
+        ("--nonsense",),
+        ("--strict", "--columns", "20:50"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_exit_code_2(scan, tmp_path, flags):
+    done = run("recon", "run", scan, "-o", tmp_path / "a.h5", *flags)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert flags[0] in done.stderr
+    assert "Traceback" not in done.stderr
+    assert os.listdir(tmp_path) == [scan.name]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_job_that_shows_its_progress(tmp_path, number):
+    scan = write_scan(tmp_path / "a.h5", **counts_scan(views=900, rows=400, columns=33, center=16))
+    ours, terminal = pty.openpty()
+    flags = "--center", "16", "--size", "700", "--algorithm", "direct", "--device", "cpu"
+    # However busy the machine, the stop is orderly: there is time, and nothing left to compile.
+    recon.reconstruct(scan, center=16, slices="0:1", algorithm="direct", device="cpu")
+    program = "import gdsbatch.console as c, recon.cli as r; c._GRACE_SECONDS = 60; r.main()"
+    command = [sys.executable, "-c", program, "run", scan, "-o", tmp_path / "b.h5", *flags]
+    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as job:
+        shown = b""
+        while b"/400" not in shown:
+            shown += os.read(ours, 4096)
+        time.sleep(0.2)
+        job.send_signal(number)
+    assert job.returncode == 128 + number
+    assert os.listdir(tmp_path) == ["a.h5"]
+
+
+def test_help_lists_every_option_and_imports_nothing_heavy():
+    done = run("recon", "run", "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert all(flag(name) in done.stdout for name in specs(ALL_GROUPS))
+    assert "click" in done.stderr
+    assert not any(module in done.stderr for module in ("numpy", "h5py", "numba", "cupy"))
+
+
+def test_the_public_names():
+    assert dir(recon) == [
+        "Scan",
+        "Step",
+        "fbp",
+        "find_center",
+        "open_scan",
+        "preview",
+        "reconstruct",
+        "tune",
+    ]
+    assert all(callable(getattr(recon, name)) for name in dir(recon))
