@@ -26,19 +26,19 @@ class Raw(NamedTuple):
         if shape is None and dtype is None and not offset:
             return None
         if shape is None or dtype is None:
-            raise InputError("a raw file needs both --raw-shape and --raw-dtype")
+            raise InputError("a raw file needs both `raw_shape=` and `raw_dtype=`")
         try:
             stored = np.dtype(dtype)
         except (TypeError, ValueError, SyntaxError):
             raise InputError(
-                f"--raw-dtype must be a type such as uint16, float32 or >u2, not {dtype!r}"
+                f"`raw_dtype=` must be a type such as uint16, float32 or >u2, not {dtype!r}"
             ) from None
         extents = np.atleast_1d(shape)
         is_whole = extents.ndim == 1 and extents.dtype.kind in "iu" and len(extents)
         if not is_whole or (extents[1:] < 1).any() or not (extents[0] > 0 or extents[0] == -1):
-            raise InputError(f"--raw-shape must be positive whole numbers, not {shape!r}")
+            raise InputError(f"`raw_shape=` must be positive whole numbers, not {shape!r}")
         if not isinstance(offset or 0, int | np.integer) or (offset or 0) < 0:
-            raise InputError(f"--raw-offset must be a number of bytes, not {offset!r}")
+            raise InputError(f"`raw_offset=` must be a number of bytes, not {offset!r}")
         return cls(tuple(extents.tolist()), stored, int(offset or 0))
 
 
@@ -85,7 +85,7 @@ def raw_layout(path: Path, raw: Raw | None) -> Layout:
     size = File.at(path).size
     if raw is None:
         raise InputError(
-            f"{path} has no header: give --raw-shape VIEWS,ROWS,COLUMNS and --raw-dtype"
+            f"{path} has no header: give `raw_shape=VIEWS,ROWS,COLUMNS` and `raw_dtype=`"
         )
     shape, plane = raw.shape, math.prod(raw.shape[1:]) * raw.dtype.itemsize
     if shape[0] == -1:
@@ -94,6 +94,6 @@ def raw_layout(path: Path, raw: Raw | None) -> Layout:
     if (needed := raw.offset + shape[0] * plane) != size:
         raise InputError(
             f"{path} has {size} bytes, but {shape} of {raw.dtype} after {raw.offset} bytes make "
-            f"{needed}; check --raw-shape, --raw-dtype and --raw-offset"
+            f"{needed}; check `raw_shape=`, `raw_dtype=` and `raw_offset=`"
         )
     return _contiguous(path, shape, raw.dtype, raw.offset)

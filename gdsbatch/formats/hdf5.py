@@ -58,7 +58,7 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         elif number:
             reason = os.strerror(number)
         elif not h5py.is_hdf5(path):
-            reason = "it is not an HDF5 file, nor named .tif, .npy or .mrc (raw needs --raw-shape)"
+            reason = "it is not an HDF5 file, nor named .tif, .npy or .mrc (raw needs `raw_shape=`)"
         else:
             reason = f"it is damaged or incomplete ({error})"
         raise InputError(f"cannot read {path}: {reason}") from error
@@ -97,7 +97,7 @@ def walk(file: h5py.File) -> dict[str, Any]:
                 node = _dangling(group, key)
             nodes[f"{path}/{key}"] = node
             if len(nodes) > MOST_NODES:
-                raise InputError(f"{file.filename} has over {MOST_NODES} objects; use --dataset")
+                raise InputError(f"{file.filename} has over {MOST_NODES} objects; use `dataset=`")
             is_new = isinstance(node, h5py.Group) and node not in seen
             if is_new and path.count("/") < MOST_DEPTH:
                 seen.add(node)

@@ -110,7 +110,7 @@ def choose_dataset(path: Any, name: str | None, shapes: dict[str, tuple[int, ...
     listed = ", ".join(f"{key} {shapes[key]}" for key in largest)
     raise InputError(
         f"{path} has no dataset {name or '/exchange/data'}. "
-        f"Choose one with --dataset: {listed or 'none'}"
+        f"Choose one with `dataset=`: {listed or 'none'}"
     )
 
 

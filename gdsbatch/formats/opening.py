@@ -37,7 +37,7 @@ def open_layout(path: Path, dataset: str | None = None, raw: Raw | None = None) 
 
         return zarr_layout(path, dataset)
     if dataset:
-        raise InputError(f"--dataset is for HDF5 and Zarr, and {path} is neither")
+        raise InputError(f"`dataset=` is for HDF5 and Zarr, and {path} is neither")
     if kind == "raw":
         return raw_layout(path, raw)
     if kind in ("npy", "mrc"):

@@ -30,7 +30,7 @@ def find_array(path: Path, name: str | None) -> str:
         root = zarr.open(path, mode="r")
         if isinstance(root, zarr.Array):
             if name and name.strip("/"):
-                raise InputError(f"{path} is one array, so it has no --dataset {name}")
+                raise InputError(f'{path} is one array, so it has no `dataset="{name}"`')
             return ""
         attributes = root.attrs.get("ome", root.attrs)
         if not name and "multiscales" in attributes:

@@ -84,6 +84,9 @@ def run(command: click.Command, name: str) -> NoReturn:
         print(f"error: {as_flags(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except MemoryError as error:
-        print(f"error: out of memory ({cause(error)}); lower --memory-limit", file=sys.stderr)
+        print(
+            as_flags(f"error: out of memory ({cause(error)}); lower `memory_limit=`"),
+            file=sys.stderr,
+        )
         sys.exit(1)
     sys.exit(0)

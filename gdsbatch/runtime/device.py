@@ -168,7 +168,7 @@ def choose_device(name: object = "auto", warn: Callable[[str], None] = warnings.
     """The device for `auto`, `cpu`, `cuda` or `cuda:N`."""
     match = DEVICE_NAME.fullmatch(str(name))
     if not match:
-        raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+        raise InputError(f"`device=` must be auto, cpu, cuda or cuda:N, not {name!r}")
     if name == "cpu" or (name == "auto" and not gpu_count()):
         return CPU
     try:
@@ -176,13 +176,13 @@ def choose_device(name: object = "auto", warn: Callable[[str], None] = warnings.
     except InputError as error:
         if name != "auto":
             raise
-        warn(f"{error}. Using the CPU, which is much slower; --device cpu chooses it silently")
+        warn(f'{error}. Using the CPU, which is much slower; `device="cpu"` chooses it silently')
         return CPU
 
 
 def _open_gpu(index: int | None) -> Device:
     if not gpu_count():
-        raise InputError("--device cuda needs an NVIDIA GPU and its driver, and none is visible")
+        raise InputError('`device="cuda"` needs an NVIDIA GPU and its driver, and none is visible')
     if index is not None and index >= gpu_count():
         raise InputError(f"there is no cuda:{index}: {gpu_count()} GPU(s) are visible")
     try:

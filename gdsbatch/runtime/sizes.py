@@ -23,7 +23,7 @@ def round_down(count: _Count, multiple: int = BLOCK) -> _Count:
     return count // multiple * multiple
 
 
-def parse_size(value: object, name: str = "--memory-limit") -> int:
+def parse_size(value: object, name: str = "`memory_limit=`") -> int:
     """Bytes from a number or from text. `8GiB` and `8G` are binary; `8GB` is decimal."""
     match = _SIZE.fullmatch(f"{value:.0f}" if isinstance(value, float) else str(value).strip())
     if match:
@@ -46,5 +46,5 @@ def format_size(size: float) -> str:
 def limit_too_small(limit: int, needed: float, purpose: str) -> InputError:
     return InputError(
         f"a memory limit of {format_size(limit)} is too small for {purpose}: "
-        f"it needs --memory-limit {format_size(needed)} or more"
+        f'it needs `memory_limit="{format_size(needed)}"` or more'
     )

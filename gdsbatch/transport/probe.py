@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from gdsbatch.runtime.device import Device, choose_device
-from gdsbatch.runtime.errors import InputError, cause
+from gdsbatch.runtime.errors import InputError, as_flags, cause
 from gdsbatch.runtime.mounts import mount_of, nearest_existing
 from gdsbatch.runtime.sizes import BLOCK, MIB, round_down
 from gdsbatch.transport.engines.base import Buffer
@@ -99,5 +99,5 @@ if __name__ == "__main__":
     try:
         main(Path(sys.argv[1]), sys.argv[2])
     except Exception as error:
-        _say(problem=cause(error))
+        _say(problem=as_flags(cause(error)))
     os._exit(0)

@@ -35,7 +35,7 @@ class Journal:
             return None
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise InputError(
-                f"cannot resume from {path}: {cause(error)}. --restart discards that job"
+                f"cannot resume from {path}: {cause(error)}. `restart=True` discards that job"
             ) from error
         return journal
 

@@ -48,7 +48,7 @@ class PendingOutput:
                 for source in inputs:
                     if place.samefile(source) or source.is_relative_to(place):
                         raise InputError(
-                            f"{path} would replace the input {source}; choose another -o"
+                            f"{path} would replace the input {source}; choose another `output=`"
                         )
 
     def _beside(self, suffix: str) -> Path:
@@ -65,20 +65,20 @@ class PendingOutput:
             return
         if self.path.is_dir() != self._format.is_folder:
             kind = "a folder" if self.path.is_dir() else "a file"
-            raise InputError(f"{self.path} exists and is {kind}; choose another -o")
+            raise InputError(f"{self.path} exists and is {kind}; choose another `output=`")
         with reported_as(InputError, f"write {self.path}"):
             if self.path.is_dir() and not self._own_contents(self.path):
                 return
         if not self._overwrite:
             raise InputError(
-                f"{self.path} exists; replace it with --overwrite, or choose another -o"
+                f"{self.path} exists; replace it with `overwrite=True`, or choose another `output=`"
             )
         if part and (record := self.record()):
             old = range(record["first_slice"], record["first_slice"] + record["shape"][0])
             if len(part) < len(old) and part[0] in old and part[-1] in old:
                 raise InputError(
                     f"{self.path} holds slices {old.start}:{old.stop}, and replacing it with "
-                    f"slices {part.start}:{part.stop} would lose the rest; choose another -o"
+                    f"slices {part.start}:{part.stop} would lose the rest; choose another `output=`"
                 )
 
     def space(self, volume: Description) -> int:
@@ -194,7 +194,7 @@ class PendingOutput:
             if DRAFT.sub("", str(path.relative_to(folder))) not in ours:
                 raise InputError(
                     f"{folder} holds files that this program did not write, such as "
-                    f"{path.relative_to(folder)}, so it will not be cleared; choose another -o"
+                    f"{path.relative_to(folder)}, so it will not be cleared; choose another `output=`"
                 )
             contents.append(path)
         return contents

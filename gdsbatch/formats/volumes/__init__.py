@@ -28,6 +28,6 @@ def format_for(path: str | os.PathLike[str], compress: bool = False) -> Format:
             "or no suffix or a trailing / for a folder of TIFFs"
         )
     if compress and suffix != ".zarr":
-        raise InputError(f"--compress needs an output named .zarr, not {path}")
+        raise InputError(f"`compress=True` needs an output named .zarr, not {path}")
     module, name = ("ome_zarr.BloscZarrFormat" if compress else _FORMATS[suffix]).split(".")
     return getattr(import_module(f"{__name__}.{module}"), name)()

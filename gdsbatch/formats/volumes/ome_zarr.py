@@ -123,7 +123,7 @@ class BloscZarrFormat(OmeZarrFormat):
         plain = super().space(volume)
         if volume.slice_bytes > blosc.LARGEST:
             raise InputError(
-                f"--compress takes slices of up to {format_size(blosc.LARGEST)}, and these have "
+                f"`compress=True` takes slices of up to {format_size(blosc.LARGEST)}, and these have "
                 f"{format_size(volume.slice_bytes)}"
             )
         return plain + BLOCK * volume.shape[0] * len(_level_shapes(volume.shape))

@@ -23,5 +23,5 @@ def choose_engine(name: str, device: Device, path: Path) -> str:
     if name == "auto":
         return next(iter(direct_engines(device, path) or ()), "posix")
     if name not in ENGINES:
-        raise InputError(f"--engine must be auto, {', '.join(ENGINES)}, not {name!r}")
+        raise InputError(f"`engine=` must be auto, {', '.join(ENGINES)}, not {name!r}")
     return name

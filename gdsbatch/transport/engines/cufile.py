@@ -36,7 +36,7 @@ def load_cufile() -> Any:
     if not MODULES.exists():
         raise InputError(
             f"the cufile engine cannot run: {MODULES} is missing, as in some sandboxes, "
-            "and cuFile would wait for it for ever. Use --engine posix"
+            'and cuFile would wait for it for ever. Use `engine="posix"`'
         )
     quieten_cufile()
     try:
@@ -44,7 +44,7 @@ def load_cufile() -> Any:
         library.driver_open()
     except Exception as error:
         raise InputError(
-            f"the cufile engine cannot run ({error}). {install_advice()}, or use --engine posix"
+            f'the cufile engine cannot run ({error}). {install_advice()}, or use `engine="posix"`'
         ) from error
     return library
 
@@ -91,7 +91,7 @@ class CufileEngine:
         except Exception as error:
             os.close(descriptor)
             raise InputError(
-                f"cuFile does not accept {path}: {_why_refused(path, error)}. Use --engine posix"
+                f'cuFile does not accept {path}: {_why_refused(path, error)}. Use `engine="posix"`'
             ) from error
 
     def close(self, handle: _Handle) -> None:

@@ -35,7 +35,7 @@ class KvikioEngine:
                 defaults.set("compat_mode", self._library.CompatMode.ON)
         except Exception as error:
             raise InputError(
-                f"the kvikio engine cannot run ({error}). {install_advice()}, or use --engine posix"
+                f'the kvikio engine cannot run ({error}). {install_advice()}, or use `engine="posix"`'
             ) from error
         self._futures: dict[Entry, Any] = {}
         self._refused: list[Completion] = []
@@ -44,7 +44,9 @@ class KvikioEngine:
         try:
             return self._library.CuFile(path, "r+" if write else "r")
         except RuntimeError as error:
-            raise InputError(f"KvikIO cannot open {path} ({error}). Use --engine posix") from error
+            raise InputError(
+                f'KvikIO cannot open {path} ({error}). Use `engine="posix"`'
+            ) from error
 
     def close(self, handle: Any) -> None:
         handle.close()
