@@ -3,7 +3,9 @@
 GDSBATCH_REQUIRE_GPU and GDSBATCH_REQUIRE_DATA turn the matching skips into failures.
 """
 
+import gc
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import shutil
 import uuid
@@ -20,7 +22,7 @@ from gdsbatch.runtime.errors import InputError
 from gdsbatch.transport import queue
 from gdsbatch.transport.engines import ENGINES
 from gdsbatch.transport.engines.cufile import CufileEngine
-from tests import emulation
+from tests import commands, emulation
 from tests.doubles import CufileDouble, GatedEngine
 
 settings.register_profile(
@@ -37,6 +39,16 @@ def _lacking(what, reason):
     if os.environ.get(f"GDSBATCH_REQUIRE_{what}"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def pytest_collection_modifyitems(items):
+    # The longest tests go first, so that no worker is left to finish them alone.
+    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+
+
+def pytest_collection_finish():
+    # Without this, every full collection walks all the objects that the imports made.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -93,10 +105,15 @@ def whole_decodes(monkeypatch):
 def children():
     """Processes that start with the imports done. A process has only one fork server."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["recon.app.api", "numba", "h5py", "zarr", "pytest", "tests.truth"]
-    )
+    context.set_forkserver_preload(["tests.preload"])
+    multiprocessing.forkserver.ensure_running()
     return context
+
+
+@pytest.fixture
+def command():
+    """`command("recon", "info", path)` runs in this process, and gives a `CompletedProcess`."""
+    return commands.run_here
 
 
 @pytest.fixture

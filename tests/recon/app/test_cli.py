@@ -27,11 +27,13 @@ def scan(tmp_path):
     [(), CONE, (*CONE, "--arc", 215, "--detector-roll", 2)],
     ids=["parallel", "cone", "short"],
 )
-def test_a_simulated_scan_reconstructs_to_its_phantom(tmp_path, device, geometry):
+def test_a_simulated_scan_reconstructs_to_its_phantom(tmp_path, device, geometry, command):
     sizes = "--views", 200, "--rows", 48, "--columns", 128, "--center", 65.3
-    made = run("recon", "simulate", "-o", tmp_path / "a.h5", *sizes, *geometry, "--device", device)
+    made = command(
+        "recon", "simulate", "-o", tmp_path / "a.h5", *sizes, *geometry, "--device", device
+    )
     assert made.returncode == 0, made.stderr
-    done = run(
+    done = command(
         "recon",
         "run",
         tmp_path / "a.h5",
@@ -63,17 +65,17 @@ def test_a_simulated_scan_reconstructs_to_its_phantom(tmp_path, device, geometry
     assert np.median(np.abs(found - expected[8:40])[expected[8:40] > 0]) < 0.03
 
 
-def test_the_json_of_each_command(scan, tmp_path):
-    facts = json.loads(run("recon", "info", scan, "--json", "--angles", "-90:90").stdout)
+def test_the_json_of_each_command(scan, tmp_path, command):
+    facts = json.loads(command("recon", "info", scan, "--json", "--angles", "-90:90").stdout)
     assert facts.pop("origins")["last_angle"] == "--angles"
     assert facts == {
         "views": 90, "rows": 6, "columns": 65, "dtype": "float32", "flats": 3, "darks": 3,
         "first_angle": -90, "last_angle": 88, "pixel_size": None, "source_to_axis": None,
         "source_to_detector": None, "warnings": [], "notes": [],
     }  # fmt: skip
-    found = json.loads(run("recon", "center", scan, "--json").stdout)
+    found = json.loads(command("recon", "center", scan, "--json").stdout)
     assert (found["center"], found["confidence"]) == pytest.approx((33.25, 1), abs=0.1)
-    done = run(
+    done = command(
         "recon",
         "run",
         scan,
@@ -99,8 +101,8 @@ def test_the_json_of_each_command(scan, tmp_path):
     assert done.stderr == ""
 
 
-def test_a_dry_run_writes_nothing(scan, tmp_path):
-    done = run("recon", "run", scan, "-o", tmp_path / "new/a.h5", "--dry-run")
+def test_a_dry_run_writes_nothing(scan, tmp_path, command):
+    done = command("recon", "run", scan, "-o", tmp_path / "new/a.h5", "--dry-run")
     assert "would write 99.1KiB" in done.stdout
     assert os.listdir(tmp_path) == [scan.name]
 
@@ -114,8 +116,8 @@ def test_a_dry_run_writes_nothing(scan, tmp_path):
         ("--strict", "--columns", "20:50"),
     ],
 )
-def test_a_mistake_gets_one_message_and_exit_code_2(scan, tmp_path, flags):
-    done = run("recon", "run", scan, "-o", tmp_path / "a.h5", *flags)
+def test_a_mistake_gets_one_message_and_exit_code_2(scan, tmp_path, flags, command):
+    done = command("recon", "run", scan, "-o", tmp_path / "a.h5", *flags)
     assert (done.returncode, done.stdout) == (2, "")
     assert flags[0] in done.stderr
     assert "Traceback" not in done.stderr

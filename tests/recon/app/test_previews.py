@@ -15,7 +15,7 @@ import gdsbatch
 import recon
 from gdsbatch import InputError
 from gdsbatch.runtime.device import choose_device
-from tests.truth import counts_scan, relative_error, run, write_scan
+from tests.truth import counts_scan, relative_error, write_scan
 
 PHASE = {"phase": "paganin", "energy": 25, "pixel_size": "2um", "propagation_distance": 50}
 
@@ -65,13 +65,13 @@ def test_a_sweep_equals_separate_runs_and_reads_once(scan, device, sweep, values
     assert thrice.bytes_read == made.bytes_read
 
 
-def test_the_command_writes_a_labelled_stack(scan, tmp_path):
+def test_the_command_writes_a_labelled_stack(scan, tmp_path, command):
     arguments = "recon", "preview", scan, "-o", tmp_path / "a.tif", "--sweep", "center=33:35"
-    assert json.loads(run(*arguments, "--json").stdout)["labels"] == ["center 33", "center 34"]
+    assert json.loads(command(*arguments, "--json").stdout)["labels"] == ["center 33", "center 34"]
     with tifffile.TiffFile(tmp_path / "a.tif") as file:
         assert file.imagej_metadata["Labels"] == ["center 33", "center 34"]
         assert relative_error(file.asarray()[1], slice_of(scan, 100, center=34)) < 1e-5
-    assert "--overwrite" in run(*arguments).stderr
+    assert "--overwrite" in command(*arguments).stderr
 
 
 @pytest.mark.parametrize(

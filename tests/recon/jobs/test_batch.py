@@ -11,7 +11,7 @@ import recon
 from gdsbatch import InputError
 from recon.jobs.batch.lists import entries_named, read_list
 from recon.jobs.batch.runner import Batch
-from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, run, write_scan
+from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, write_scan
 
 CENTERS = {"a": 31.5, "b é": 33.25, "=c+1": 34.0}
 
@@ -30,10 +30,10 @@ def batch(scans, folder, suffix=".h5", **options):
     return [row.status for row in jobs.rows], jobs
 
 
-def test_a_bad_scan_is_reported_and_the_rest_go_on(scans, tmp_path, device):
+def test_a_bad_scan_is_reported_and_the_rest_go_on(scans, tmp_path, device, command):
     (scans / "aborted.h5").write_bytes((scans / "a.h5").read_bytes()[:30000])
     out = tmp_path / "out"
-    done = run("recon", "batch", scans / "*.h5", "-o", out, "--device", device)
+    done = command("recon", "batch", scans / "*.h5", "-o", out, "--device", device)
     assert done.returncode == 1
     assert "1 of 4 scans failed" in done.stderr
     assert "Traceback" not in done.stderr
@@ -78,8 +78,10 @@ def test_the_next_scan_is_read_while_this_one_is_written(scans, tmp_path, gated)
     assert overlapped.is_set()
 
 
-def test_a_dry_run_gives_the_space_and_writes_nothing(scans, tmp_path):
-    done = run("recon", "batch", *scans.iterdir(), "-o", tmp_path / "out", "--dry-run", "--json")
+def test_a_dry_run_gives_the_space_and_writes_nothing(scans, tmp_path, command):
+    done = command(
+        "recon", "batch", *scans.iterdir(), "-o", tmp_path / "out", "--dry-run", "--json"
+    )
     assert json.loads(done.stdout)["space_needed"] == 3 * 6 * 65 * 65 * 4
     assert "space needed" in done.stderr
     assert not (tmp_path / "out").exists()
@@ -94,11 +96,11 @@ def test_colliding_names_are_caught_first(scans, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_row_beats_a_flag_which_beats_the_config(scans, tmp_path):
+def test_a_row_beats_a_flag_which_beats_the_config(scans, tmp_path, command):
     (scans / "list.csv").write_text("scan,output,center\na.h5,first,30\na.h5,second,\n")
     (tmp_path / "all.toml").write_text("center = 32\nslices = '1:3'\n")
     flags = "--list", scans / "list.csv", "--config", tmp_path / "all.toml", "--center", 31
-    done = run("recon", "batch", "-o", tmp_path / "out", *flags, "--format", "npy", "--json")
+    done = command("recon", "batch", "-o", tmp_path / "out", *flags, "--format", "npy", "--json")
     results = [row["result"] for row in json.loads(done.stdout)["scans"]]
     assert [(each["center"], each["shape"][0]) for each in results] == [(30, 2), (31, 2)]
     assert np.load(tmp_path / "out/second.npy").shape == (2, 65, 65)

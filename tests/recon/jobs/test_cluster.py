@@ -114,9 +114,9 @@ def test_what_workers_began_one_process_ends(scan, expected, client, tmp_path):
     assert relative_error(read_volume(tmp_path / "out.npy"), expected) < 1e-5
 
 
-def test_a_batch_on_a_named_scheduler(scan, expected, client, tmp_path):
+def test_a_batch_on_a_named_scheduler(scan, expected, client, tmp_path, command):
     flags = "--center", 33.25, "--device", "cpu", "--scheduler", client.scheduler.address
-    done = run("recon", "batch", scan, "-o", tmp_path, *flags)
+    done = command("recon", "batch", scan, "-o", tmp_path, *flags)
     assert done.returncode == 0, done.stderr
     assert relative_error(read_volume(tmp_path / "scan.h5"), expected) < 1e-5
 

@@ -5,7 +5,7 @@ import pytest
 import recon
 from gdsbatch import InputError
 from recon.settings.config import read_config
-from tests.truth import counts_scan, run, write_scan
+from tests.truth import counts_scan, write_scan
 
 
 def config(tmp_path, text):
@@ -43,11 +43,11 @@ def test_faulty_settings_name_the_file_and_the_cause(tmp_path, text, message):
         read_config(config(tmp_path, text))
 
 
-def test_a_flag_beats_the_config_which_beats_the_scan(tmp_path):
+def test_a_flag_beats_the_config_which_beats_the_scan(tmp_path, command):
     scan = write_scan(tmp_path / "scan.h5", **counts_scan())
     (tmp_path / "angles.txt").write_text("\n".join(map(str, range(10, 190, 2))))
     path = config(tmp_path, "angles = 'angles.txt'\npixel_size = '2um'\nslices = '0:2'")
-    done = run("recon", "info", scan, "--config", path, "--pixel-size", "3um", "--json")
+    done = command("recon", "info", scan, "--config", path, "--pixel-size", "3um", "--json")
     facts = json.loads(done.stdout)
     assert (facts["first_angle"], facts["origins"]["first_angle"]) == (10, str(path))
     assert (facts["pixel_size"], facts["origins"]["pixel_size"]) == (0.003, "--pixel-size")
