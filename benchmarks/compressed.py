@@ -34,8 +34,9 @@ from gdsbatch.formats.codecs import decode
 from gdsbatch.formats.codecs.bitshuffle import HEADER, LENGTH
 from gdsbatch.formats.codecs.blockwise import decode_blocks, walk_blocks
 from gdsbatch.formats.codecs.chunkwise import ChunkKernel
-from gdsbatch.formats.codecs.framing import Framing, framing_of
+from gdsbatch.formats.codecs.framing import Framing
 from gdsbatch.formats.opening import open_layout
+from gdsbatch.read.decoder import decoder_of
 from gdsbatch.runtime.cache_settings import disk_folder
 from gdsbatch.runtime.device import choose_device, cpu_count, to_numpy
 from gdsbatch.runtime.sizes import round_up
@@ -71,9 +72,9 @@ def decoding(folder: Path, rounds: int) -> None:
                 stored = [data.id.read_direct_chunk((n % _DIFFERENT, 0, 0)) for n in range(_FRAMES)]
             layout = open_layout(path, None, None)
             chunks, on_gpu = [chunk for _, chunk in stored], "not done"
-            if framing := framing_of(layout):
+            if framing := decoder_of(layout).framing:
                 on_gpu = _by_blocks(framing, chunks, frames, rounds)
-            elif kernel := ChunkKernel.of(layout, device):
+            elif kernel := decoder_of(layout).kernel_on(device):
                 on_gpu = _by_chunks(kernel, chunks, frames, rounds)
             say(
                 f"{name}, {counts} counts",

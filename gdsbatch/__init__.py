@@ -7,12 +7,9 @@ from gdsbatch.runtime.lazy import lazy_exports
 from gdsbatch.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from gdsbatch.read.array import open
-    from gdsbatch.read.ranges import read_ranges
+    from gdsbatch.api import create, get_include, open, open_queue, read_ranges
     from gdsbatch.read.relay.board import Status
-    from gdsbatch.read.relay.serving import get_include, open_queue
     from gdsbatch.runtime.device import to_numpy
-    from gdsbatch.write.array import create
 
 __all__ = [
     "Error",

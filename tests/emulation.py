@@ -14,7 +14,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gdsbatch.formats.codecs import blockwise, blosc, chunkwise
+from gdsbatch.formats.codecs import blockwise, chunkwise
+from gdsbatch.read.decoder import Decoder
+from gdsbatch.runtime.kernels import Kernel
 
 # Leaves out the `decoder` that uses only the host's libraries.
 with_kernels = pytest.mark.parametrize(
@@ -116,21 +118,19 @@ def install(libraries, monkeypatch):
     """Send the CPU's chunks through the code that launches kernels."""
     lock, kernels = threading.Lock(), chunkwise.ChunkKernel
 
-    def launch(package, kernel, grid, block, *arguments, shared=0):
+    def launch(kernel, grid, threads, /, shared=0, **named):
         assert shared <= 48 << 10
-        assert all(type(each) is int or each.flags.c_contiguous for each in arguments)
+        arguments = kernel.arguments(named)
         values = np.array([each if type(each) is int else each.ctypes.data for each in arguments])
-        file, name = kernel.split(":")
+        library = libraries[kernel.path.name]
         with lock:
-            entry = getattr(libraries[file], f"call_{name}")
-            assert libraries[file].run(entry, *grid, *block, shared, values.ctypes) == 0
+            entry = getattr(library, f"call_{kernel.name}")
+            assert library.run(entry, *grid, *threads, shared, values.ctypes) == 0
 
-    for module in (blockwise, blosc, chunkwise):
-        monkeypatch.setattr(module, "launch", launch)
+    monkeypatch.setattr(Kernel, "launch", launch)
     for name in ("walk_blocks", "decode_blocks"):
         monkeypatch.setattr(f"gdsbatch.read.blocks.{name}", _as_on_a_gpu(getattr(blockwise, name)))
     # With fewer threads it is quicker, and a small chunk still takes several rounds.
     monkeypatch.setattr(chunkwise, "_THREADS", 32)
     monkeypatch.setattr(kernels, "decode", _as_on_a_gpu(kernels.decode))
-    chooser = SimpleNamespace(of=lambda layout, _: kernels.of(layout, _GPU))
-    monkeypatch.setattr("gdsbatch.read.delivery.ChunkKernel", chooser)
+    monkeypatch.setattr(Decoder, "kernel_on", lambda decoder, _: decoder.chunk_kernel)

@@ -1,12 +1,14 @@
 """`gdsbatch bench`: latency and throughput against request size, with and without coalescing."""
 
+import json
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +16,18 @@ import numpy as np
 from gdsbatch.read.coalesce import Requests
 from gdsbatch.read.fetcher import Fetcher, staging_for
 from gdsbatch.read.ranges import fetch_ranges
-from gdsbatch.runtime.device import Device, to_numpy
+from gdsbatch.runtime import console
+from gdsbatch.runtime.device import Device, choose_device, to_numpy
 from gdsbatch.runtime.errors import InputError, StorageError, reported_as
 from gdsbatch.runtime.files import File
-from gdsbatch.runtime.sizes import GIB, KIB, MIB, format_size
+from gdsbatch.runtime.lazy import lazy_module
+from gdsbatch.runtime.sizes import GIB, KIB, MIB, format_size, parse_size
+from gdsbatch.transport.engines import ENGINES
+from gdsbatch.transport.gds import gds_mode
 from gdsbatch.transport.queue import Client, Transfer
 from gdsbatch.transport.staging import Staging
+
+figures = lazy_module("matplotlib.figure")
 
 SIZES = tuple(4 * KIB << shift for shift in range(0, 13, 2))
 _LATENCY_SAMPLES = 21
@@ -75,10 +83,10 @@ def measure(path: Path, device: Device, engine: str, size: int) -> Iterator[Meas
         yield Measurement(engine, request, latency, unmerged, merged)
 
 
-def _cold_seconds(file: File, work: Callable[[], None]) -> float:
+def _cold_seconds(file: File, work: Callable[..., None], *arguments: object) -> float:
     drop_from_cache(file.path)
     start = time.perf_counter()
-    work()
+    work(*arguments)
     return time.perf_counter() - start
 
 
@@ -97,16 +105,13 @@ def _without_coalescing(
         closing(Staging(client.engine, device, room, 1)) as staging,
     ):
         client.check(file.path)
-        buffer = staging.acquire()
-        try:
+        with staging.borrowed() as buffer:
             client.run(buffer, transfers[: client.engine.depth])
+            singles = transfers[-_LATENCY_SAMPLES:]
             latency = statistics.median(
-                _cold_seconds(file, lambda one=[one]: client.run(buffer, one))  # type: ignore[misc]
-                for one in transfers[-_LATENCY_SAMPLES:]
+                _cold_seconds(file, client.run, buffer, [one]) for one in singles
             )
-            seconds = _cold_seconds(file, lambda: client.run(buffer, transfers))
-        finally:
-            staging.release(buffer)
+            seconds = _cold_seconds(file, client.run, buffer, transfers)
     return latency, len(transfers) * request / seconds
 
 
@@ -120,26 +125,21 @@ def _with_coalescing(
         # The first pass compiles the scatter and sets up the staging.
         fetch_ranges(fetcher, requests, out)
         out.fill(0)
-        seconds = _cold_seconds(file, lambda: fetch_ranges(fetcher, requests, out))
-    if (
-        to_numpy(out[:request]).tobytes()
-        != np.fromfile(file.path, np.uint8, request, offset=offsets[0]).tobytes()
-    ):
+        seconds = _cold_seconds(file, fetch_ranges, fetcher, requests, out)
+    expected = np.fromfile(file.path, np.uint8, request, offset=offsets[0])
+    if not np.array_equal(to_numpy(out[:request]), expected):
         raise StorageError(f"the {engine} engine returned the wrong bytes from {file.path}")
     return out.nbytes / seconds
 
 
 def plot(measurements: Sequence[Measurement], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = figures.Figure(figsize=(10, 4), layout="constrained")
     rate, latency = figure.subplots(1, 2)
     for number, engine in enumerate(dict.fromkeys(each.engine for each in measurements)):
         own = [each for each in measurements if each.engine == engine]
         sizes, colour = [each.request_bytes for each in own], f"C{number}"
-        merged, unmerged = (
-            [getattr(m, key) / 1e9 for m in own] for key in ("coalesced", "uncoalesced")
-        )
+        merged = [each.coalesced / 1e9 for each in own]
+        unmerged = [each.uncoalesced / 1e9 for each in own]
         rate.plot(sizes, merged, "o-", color=colour, label=f"{engine}, coalesced")
         rate.plot(sizes, unmerged, "o--", color=colour, label=f"{engine}, not coalesced")
         latency.plot(sizes, [each.latency * 1e3 for each in own], "o-", color=colour, label=engine)
@@ -152,3 +152,37 @@ def plot(measurements: Sequence[Measurement], title: str, path: Path) -> None:
     figure.suptitle(title, parse_math=False)
     with reported_as(InputError, f"write {path}"):
         figure.savefig(path, dpi=110)
+
+
+def run(
+    path: Path, size: str, device: str, engines: Sequence[str], picture: Path | None, as_json: bool
+) -> None:
+    """Measure each engine and print the results. The arguments are the command's options."""
+    if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--plot must name a .png, .svg or .pdf file, not {picture}")
+    if picture and not find_spec("matplotlib"):
+        raise InputError('--plot needs Matplotlib. In a clone, run: pip install ".[plot]"')
+    chosen, nbytes = choose_device(device, console.warn), parse_size(size, "--size")
+    measurements: list[Measurement] = []
+    with sample_file(path, nbytes) as file:
+        for engine in engines or (ENGINES if chosen.is_gpu else ["posix"]):
+            try:
+                measurements += measure(file, chosen, engine, nbytes)
+            except InputError as error:
+                if engines or engine == "posix":
+                    raise
+                console.warn(f"not measured: {error}")
+    modes = {each.engine: gds_mode(each.engine, chosen, path) for each in measurements}
+    title = f"Reads to {chosen}; GDS: " + ", ".join(f"{e} {mode}" for e, mode in modes.items())
+    if as_json:
+        rows = [asdict(each) for each in measurements]
+        print(json.dumps({"device": str(chosen), "gds": modes, "measurements": rows}))
+    else:
+        print(f"{title}\nengine  request  latency (ms)  not coalesced (GB/s)  coalesced (GB/s)")
+        for each in measurements:
+            print(
+                f"{each.engine:<6}{format_size(each.request_bytes):>9}{each.latency * 1e3:>14.3f}"
+                f"{each.uncoalesced / 1e9:>22.3f}{each.coalesced / 1e9:>18.3f}"
+            )
+    if picture:
+        plot(measurements, title, picture)

@@ -16,10 +16,8 @@ def examine(path: Path, device: str, seconds: float) -> dict[str, Any]:
         raise InputError(f"{path} does not exist")
     gds, verdict, advice = diagnose(findings, has_dma_route())
     engine = next(iter(findings.get("direct_engines") or ()), "posix")
-    return {"path": str(path), **findings, "gds": gds, "engine": engine} | {
-        "verdict": verdict,
-        "advice": advice,
-    }
+    conclusions = {"gds": gds, "engine": engine, "verdict": verdict, "advice": advice}
+    return {"path": str(path), **findings, **conclusions}
 
 
 def diagnose(findings: dict[str, Any], has_route: bool) -> tuple[str, str, str]:

@@ -3,7 +3,6 @@
 import math
 import warnings
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +11,10 @@ import numpy as np
 from gdsbatch.formats.layout import Extents, Layout
 from gdsbatch.runtime.errors import InputError, unreadable
 from gdsbatch.runtime.files import File
+from gdsbatch.runtime.lazy import lazy_module
+
+mrc = lazy_module("mrcfile.mrcfile")
+mrc_utils = lazy_module("mrcfile.utils")
 
 
 class Raw(NamedTuple):
@@ -66,13 +69,15 @@ def npy_layout(path: Path) -> Layout:
 
 
 def mrc_layout(path: Path) -> Layout:
-    mrc, utils = import_module("mrcfile.mrcfile"), import_module("mrcfile.utils")
     with unreadable(path, "an MRC file"), warnings.catch_warnings(action="ignore"):
         # Many microscopes leave out the format's stamps.
         with mrc.MrcFile(path, permissive=True, header_only=True) as file:
             header = file.header
-        shape = tuple(map(int, utils.data_shape_from_header(header)))
-        stored, offset = utils.data_dtype_from_header(header), header.nbytes + int(header.nsymbt)
+        shape = tuple(map(int, mrc_utils.data_shape_from_header(header)))
+        stored, offset = (
+            mrc_utils.data_dtype_from_header(header),
+            header.nbytes + int(header.nsymbt),
+        )
         if offset < header.nbytes:
             raise ValueError("its extended header has a negative size")
     # IMOD marks in its own flags whether mode 0 is signed.

@@ -6,7 +6,6 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +21,16 @@ from gdsbatch.formats.layout import (
     Layout,
     check_dtype,
     choose_dataset,
+    chunk_numbers,
     count_chunks,
 )
 from gdsbatch.formats.selection import Selection
 from gdsbatch.formats.virtual import resolve
 from gdsbatch.runtime.errors import Error, InputError, StorageError
 from gdsbatch.runtime.files import File
+from gdsbatch.runtime.lazy import lazy_module, load
+
+hdf5plugin = lazy_module("hdf5plugin")
 
 _SHUFFLE, _FLETCHER32, _BITSHUFFLE = 2, 3, 32008
 _COMPRESSORS = {
@@ -144,7 +147,7 @@ def _own_layout(dataset: h5py.Dataset, label: str) -> Layout:
     decoders = [_decoder(code, values, dataset.dtype) for code, _, values, _ in filters]
     foreign = [each for each, known in zip(filters, decoders, strict=True) if not known]
     reason = _why_not_direct(dataset, foreign, label)
-    extents = _extents(dataset)
+    extents = _extents(dataset, chunks)
     if len(extents.chunk) and not reason and (extents.offset + extents.size).max() > home.size:
         raise InputError(f"{label} is cut short: its data run past the end of {home.path}")
     reader = functools.partial(_read_with_h5py, home.path, dataset.name)
@@ -189,7 +192,7 @@ def _why_not_direct(dataset: h5py.Dataset, foreign: list[Any], label: str) -> st
     for code, _, _, name in foreign:
         if not h5py.h5z.filter_avail(code):
             with suppress(ImportError):
-                import_module("hdf5plugin")
+                load(hdf5plugin)  # Importing it registers its filters.
         if not h5py.h5z.filter_avail(code):
             raise InputError(
                 f"{label} needs HDF5 filter {code} ({name.decode(errors='replace') or 'unnamed'}), "
@@ -203,16 +206,13 @@ def _why_not_direct(dataset: h5py.Dataset, foreign: list[Any], label: str) -> st
         return "compact or external storage"
     if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
         return "a number format that needs converting"
-    if (
-        dataset.chunks
-        and dataset.file.userblock_size
-        and h5py.version.hdf5_version_tuple < (1, 14, 4)
-    ):
+    is_old = h5py.version.hdf5_version_tuple < (1, 14, 4)
+    if is_old and dataset.chunks and dataset.file.userblock_size:
         return "chunks after a user block, whose addresses this HDF5 version misreports"
     return None
 
 
-def _extents(dataset: h5py.Dataset) -> Extents:
+def _extents(dataset: h5py.Dataset, chunks: tuple[int, ...]) -> Extents:
     rows: list[tuple[int, ...]] = []
     if dataset.chunks:
         dataset.id.chunk_iter(
@@ -222,10 +222,7 @@ def _extents(dataset: h5py.Dataset) -> Extents:
     elif dataset.id.get_storage_size() or dataset.is_virtual:
         rows.append((dataset.id.get_offset() or 0, dataset.nbytes, 0, *[0] * dataset.ndim))
     table = np.array(rows, np.int64).reshape(len(rows), 3 + dataset.ndim)
-    chunk = np.zeros(len(table), np.int64)
-    if dataset.chunks:
-        for corner, extent, width in zip(table.T[3:], dataset.shape, dataset.chunks, strict=True):
-            chunk = chunk * -(-extent // width) + corner // width
+    chunk = chunk_numbers(table[:, 3:] // np.array(chunks, np.int64), dataset.shape, chunks)
     return Extents.of(chunk, table[:, 0], table[:, 1], skipped=table[:, 2])
 
 

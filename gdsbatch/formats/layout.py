@@ -102,6 +102,12 @@ def count_chunks(shape: tuple[int, ...], chunks: tuple[int, ...], name: str) -> 
     return count
 
 
+def chunk_numbers(places: np.ndarray, shape: tuple[int, ...], chunks: tuple[int, ...]) -> Any:
+    """The row-major numbers of chunks, from their places in the grid: one row for each chunk."""
+    grid = [-(-extent // width) for extent, width in zip(shape, chunks, strict=True)]
+    return places @ np.array([math.prod(grid[axis + 1 :]) for axis in range(len(grid))], np.int64)
+
+
 def choose_dataset(path: Any, name: str | None, shapes: dict[str, tuple[int, ...]]) -> str:
     """For a file that lacks the dataset looked for: its only one, or an error that lists them."""
     if name is None and len(shapes) == 1:

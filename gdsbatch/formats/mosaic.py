@@ -62,17 +62,12 @@ def assemble(whole: Layout, pieces: Sequence[Piece]) -> Layout | None:
     extents = Extents.of(chunk, offset, size, file, skipped)
     if not np.diff(extents.chunk).all():
         return None
-    return replace(
-        whole,
-        stored=first.stored,
-        chunks=chunks,
-        extents=extents,
-        filters=first.filters,
-        # The extents still show which parts were written.
-        fallback=first.fallback
-        and whole.fallback
-        and whole.fallback._replace(reason=first.fallback.reason),
-    )
+    # Even when a library must read it, the extents still show which parts were written.
+    fallback = None
+    if first.fallback and whole.fallback:
+        fallback = whole.fallback._replace(reason=first.fallback.reason)
+    whole = replace(whole, stored=first.stored, filters=first.filters, fallback=fallback)
+    return replace(whole, chunks=chunks, extents=extents)
 
 
 def _common_chunks(shape: tuple[int, ...], pieces: Sequence[Piece]) -> tuple[tuple[int, ...], bool]:

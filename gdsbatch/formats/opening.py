@@ -6,7 +6,13 @@ from pathlib import Path
 from gdsbatch.formats.flat import Raw, mrc_layout, npy_layout, raw_layout
 from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.names import TIFF_SUFFIXES, choose_series, is_series, list_files, some
+from gdsbatch.formats.series import series_layout
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.lazy import lazy_module
+
+hdf5 = lazy_module("gdsbatch.formats.hdf5")
+tiff = lazy_module("gdsbatch.formats.tiff")
+zarr = lazy_module("gdsbatch.formats.zarr")
 
 _MRC_SUFFIXES = (".mrc", ".mrcs", ".st", ".ali", ".rec", ".map")
 _RAW_SUFFIXES = (".raw", ".bin", ".dat", ".vol", ".img")
@@ -29,24 +35,18 @@ def open_layout(path: Path, dataset: str | None = None, raw: Raw | None = None) 
     """Each format's library is imported only for a file of that format."""
     kind = format_of(path, raw)
     if kind == "hdf5":
-        from gdsbatch.formats.hdf5 import hdf5_layout
-
-        return hdf5_layout(path, dataset)
+        return hdf5.hdf5_layout(path, dataset)
     if kind == "zarr":
-        from gdsbatch.formats.zarr import zarr_layout
-
-        return zarr_layout(path, dataset)
+        return zarr.zarr_layout(path, dataset)
     if dataset:
         raise InputError(f"`dataset=` is for HDF5 and Zarr, and {path} is neither")
     if kind == "raw":
         return raw_layout(path, raw)
     if kind in ("npy", "mrc"):
         return npy_layout(path) if kind == "npy" else mrc_layout(path)
-    from gdsbatch.formats.series import series_layout
-    from gdsbatch.formats.tiff import tiff_layout
 
     if kind == "tiff":
-        return tiff_layout(path)
+        return tiff.tiff_layout(path)
     images, _ = list_files(path, any_suffix=bool(raw))
     series = choose_series(images, path)
     if strays := sorted(set(images) - set(series.files)):

@@ -10,9 +10,9 @@ import numpy as np
 import tifffile
 
 from gdsbatch.formats.codecs.host import TiffSegment
+from gdsbatch.formats.frames import Frame, Storage, stack_frames
 from gdsbatch.formats.layout import Layout, count_chunks
 from gdsbatch.formats.names import MOST_FILES
-from gdsbatch.formats.series import Frame, Storage, stack_frames
 from gdsbatch.runtime.errors import InputError, unreadable
 from gdsbatch.runtime.files import File
 
@@ -100,18 +100,12 @@ def _page_frames(page: Any, number: int, file: File, name: str) -> list[Frame]:
         if follow and all(sizes) and chunk[1] == columns:
             storage, offsets = Storage(stored, (rows, columns)), offsets[::count]
             sizes, count = [rows * row_bytes] * planes, 1
-    return [
-        Frame(
-            file,
-            name,
-            (rows, columns),
-            storage,
-            offsets[plane * count : (plane + 1) * count],
-            sizes[plane * count : (plane + 1) * count],
-            functools.partial(_read_page, file.path, number, plane),
-        )
-        for plane in range(planes)
-    ]
+    frames = []
+    for plane in range(planes):
+        own = slice(plane * count, (plane + 1) * count)
+        read = functools.partial(_read_page, file.path, number, plane)
+        frames.append(Frame(file, name, (rows, columns), storage, offsets[own], sizes[own], read))
+    return frames
 
 
 def _read_page(path: Path, number: int, plane: int) -> np.ndarray:

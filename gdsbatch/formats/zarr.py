@@ -14,7 +14,14 @@ import numpy as np
 import zarr
 
 from gdsbatch.formats.codecs.host import Numcodec
-from gdsbatch.formats.layout import Extents, Fallback, Layout, choose_dataset, count_chunks
+from gdsbatch.formats.layout import (
+    Extents,
+    Fallback,
+    Layout,
+    choose_dataset,
+    chunk_numbers,
+    count_chunks,
+)
 from gdsbatch.formats.names import MOST_FILES
 from gdsbatch.formats.selection import Selection
 from gdsbatch.runtime.errors import InputError, unreadable
@@ -49,6 +56,7 @@ def zarr_layout(path: Path, name: str | None) -> Layout:
         shards = array.shards or array.chunks
         count_chunks(array.shape, array.chunks, str(folder))
         coordinates, files = _stored_files(folder, array.shape, shards)
+        numbers = chunk_numbers(coordinates, array.shape, shards)
         home = next(folder / each for each in _METADATA if (folder / each).exists())
         layout = Layout(
             name=str(folder),
@@ -56,7 +64,7 @@ def zarr_layout(path: Path, name: str | None) -> Layout:
             stored=array.dtype,
             chunks=shards,
             files=(*files, File.at(home)),
-            extents=_extents(coordinates, array.shape, shards, 0, [file.size for file in files]),
+            extents=Extents.of(numbers, 0, [file.size for file in files], range(len(files))),
             fill=array.fill_value or 0,
             holes="fill",
         )
@@ -101,20 +109,6 @@ def _stored_files(
     return np.array(coordinates, np.int64).reshape(len(files), len(shape)), files
 
 
-def _extents(
-    coordinates: np.ndarray,
-    shape: tuple[int, ...],
-    chunks: tuple[int, ...],
-    offset: Any,
-    size: Any,
-    file: Any = None,
-) -> Extents:
-    chunk = np.zeros(len(coordinates), np.int64)
-    for place, extent, width in zip(coordinates.T, shape, chunks, strict=True):
-        chunk = chunk * -(-extent // width) + place
-    return Extents.of(chunk, offset, size, np.arange(len(chunk)) if file is None else file)
-
-
 def _with_codecs(layout: Layout, metadata: dict[str, Any], coordinates: np.ndarray) -> Layout:
     if metadata["zarr_format"] == 2:
         codecs = [*(metadata["filters"] or ()), *filter(None, [metadata["compressor"]])]
@@ -125,10 +119,8 @@ def _with_codecs(layout: Layout, metadata: dict[str, Any], coordinates: np.ndarr
         layout = _unsharded(layout, codecs[0]["configuration"], coordinates)
         codecs = codecs[0]["configuration"]["codecs"]
     if codecs[0]["name"] == "transpose":
-        layout, codecs = (
-            replace(layout, order=tuple(codecs[0]["configuration"]["order"])),
-            codecs[1:],
-        )
+        layout = replace(layout, order=tuple(codecs[0]["configuration"]["order"]))
+        codecs = codecs[1:]
     if codecs[0]["name"] != "bytes":
         raise NotImplementedError(codecs[0]["name"])
     is_big = codecs[0].get("configuration", {}).get("endian") == "big"
@@ -173,7 +165,7 @@ def _unsharded(layout: Layout, settings: dict[str, Any], shards: np.ndarray) -> 
         columns = entries.astype(np.int64), np.full(len(inner), number), shard * grid + inner
         rows.append(np.column_stack(columns))
     table = np.concatenate(rows)
-    extents = _extents(table[:, 3:], layout.shape, chunks, *table.T[:3])
+    extents = Extents.of(chunk_numbers(table[:, 3:], layout.shape, chunks), *table.T[:3])
     return replace(layout, chunks=chunks, extents=extents)
 
 

@@ -1,26 +1,21 @@
 """`gdsbatch.open`: an array on disk, read a window of keys at a time."""
 
 import math
-import os
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
-from gdsbatch.formats.flat import Raw
 from gdsbatch.formats.layout import Layout
-from gdsbatch.formats.opening import open_layout
 from gdsbatch.formats.selection import Selection, select
 from gdsbatch.read.cache.recent import recent
 from gdsbatch.read.cache.routing import Router
 from gdsbatch.read.counts import Counts
-from gdsbatch.read.streamer import Streamer, counts_of, limit_to_read, reading_overhead
-from gdsbatch.read.window import is_decoded_whole
-from gdsbatch.runtime.device import Array, Device, choose_device, to_numpy
-from gdsbatch.runtime.errors import InputError
+from gdsbatch.read.decoder import decoder_of
+from gdsbatch.read.streamer import Streamer, limit_to_read, reading_overhead
+from gdsbatch.runtime.device import Array, Device, to_numpy
 from gdsbatch.runtime.sizes import format_size, limit_too_small
 
 
@@ -107,24 +102,24 @@ class DiskArray:
 
         For bitshuffle-LZ4 they are an estimate.
         """
-        selections = map(self._select, keys)
-        if is_decoded_whole(self._layout):
-            return Router(self._source, self._warn).plan(selections)
-        return counts_of(self._source.windows(selections))
+        return self._reader().plan(map(self._select, keys))
 
     def stream(self, keys: Iterable[Any]) -> Iterator[Array]:
         """Yield `self[key]` for each key, reading ahead while the caller works."""
         self._fetcher.check_open()
         selections = map(self._select, keys)
-        if self._layout.filters:
+        if decoder_of(self._layout).is_needed:
             yield from recent.stream(self._layout, self._device, selections, self._read)
         else:
             yield from self._read(selections)
 
     def _read(self, selections: Iterable[Selection]) -> Generator[Array, None, None]:
-        if is_decoded_whole(self._layout):
-            return Router(self._source, self._warn).stream(selections)
-        return self._source.stream(selections)
+        return self._reader().stream(selections)
+
+    def _reader(self) -> Router | Streamer:
+        """Chunks that must be decoded whole may be quicker to read from the cache on disk."""
+        may_cache = decoder_of(self._layout).needs_whole_chunks
+        return Router(self._source, self._warn) if may_cache else self._source
 
     def _select(self, key: Any) -> Selection:
         selection = select(key, self.shape)
@@ -136,27 +131,3 @@ class DiskArray:
         if nbytes > self._room:
             needed = limit_to_read(self._layout, self._device, nbytes)
             raise limit_too_small(self._limit, needed, purpose)
-
-
-def open(
-    path: str | os.PathLike[str],
-    dataset: str | None = None,
-    *,
-    raw_shape: Sequence[int] | None = None,
-    raw_dtype: Any = None,
-    raw_offset: int = 0,
-    device: str = "auto",
-    engine: str = "auto",
-    memory_limit: int | str | None = None,
-) -> DiskArray:
-    """Open an array for reading into GPU memory, or host memory on the CPU.
-
-    `path` is an HDF5, TIFF, `.npy`, MRC or raw file, a Zarr store, or a folder or pattern of TIFFs.
-    `dataset` defaults to `/exchange/data`, or to the file's only dataset. `memory_limit` bounds
-    the staging and the results that have been read ahead.
-    """
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"expected the path of a file, not {type(path).__name__}")
-    layout = open_layout(Path(path), dataset, Raw.of(raw_shape, raw_dtype, raw_offset))
-    chosen = choose_device(device)
-    return DiskArray(layout, chosen, engine, chosen.memory_limit(memory_limit))

@@ -9,6 +9,7 @@ import numpy as np
 from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import AxisSelection, Selection
 from gdsbatch.read.coalesce import repeat_counted, split
+from gdsbatch.read.decoder import decoder_of
 from gdsbatch.runtime.sizes import BLOCK
 
 _BOX_AXES = 3
@@ -50,7 +51,9 @@ def cut_into_boxes(layout: Layout, selection: Selection, largest: int) -> Boxes:
     chunks, target, grid = ([each[n] for n in order] for each in (layout.chunks, target, grid))
     source = _strides(chunks, item)
     # Leaving out less than a block saves no I/O, and a filtered chunk is fetched whole anyway.
-    widths = _box_widths(axes, chunks, item, largest, largest if layout.filters else BLOCK)
+    widths = _box_widths(
+        axes, chunks, item, largest, largest if decoder_of(layout).is_needed else BLOCK
+    )
 
     segments = [_segments(*each) for each in zip(axes, chunks, widths, strict=True)]
     chunk = _outer_sum([s.chunk * n for s, n in zip(segments, grid, strict=True)])

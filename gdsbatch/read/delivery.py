@@ -6,11 +6,11 @@ from concurrent.futures import Future
 import numpy as np
 
 from gdsbatch.formats.codecs import DecodeError, decode
-from gdsbatch.formats.codecs.chunkwise import ChunkKernel
 from gdsbatch.formats.layout import Layout
 from gdsbatch.read import scatter
 from gdsbatch.read.coalesce import Parts, ReadPlan, Requests, repeat_counted
 from gdsbatch.read.counts import Counts
+from gdsbatch.read.decoder import decoder_of
 from gdsbatch.read.fetcher import Fetcher
 from gdsbatch.read.slab import Slab, column_of
 from gdsbatch.runtime.device import Array, address_of, to_numpy
@@ -79,7 +79,7 @@ class _Decoding:
 
     def __init__(self, delivery: Delivery, boxes: np.ndarray | None) -> None:
         self._delivery, self._layout = delivery, delivery.layout
-        self._kernel = ChunkKernel.of(delivery.layout, delivery.fetcher.device)
+        self._kernel = decoder_of(delivery.layout).kernel_on(delivery.fetcher.device)
         extent, self._start = (column_of(delivery.slabs, name) for name in ("extent", "start"))
         boxes = np.arange(len(extent)) if boxes is None else boxes
         self._boxes, self._edges, self._extents = by_extent(extent, boxes)

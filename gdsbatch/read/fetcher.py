@@ -1,5 +1,6 @@
 """Carrying out plans: each batch is read into a staging buffer and handed on, in its own thread."""
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from gdsbatch.transport.engines.base import Buffer
 from gdsbatch.transport.pace import measured_pace
 from gdsbatch.transport.queue import Client, Flow, Transfer
 from gdsbatch.transport.staging import Staging
+
+log = logging.getLogger(__name__)
 
 _STAGING_SHARE = 16
 _MOST_STAGING = 256 * MIB
@@ -59,11 +62,9 @@ class Fetcher:
     ) -> None:
         self.device, self.tally = device, tally or Tally()
         self._paths = [file.path for file in files]
-        self._client = Client(
-            choose_engine(engine, device, self._paths[0]),
-            write=False,
-            inodes={file.path: file.inode for file in files},
-        )
+        inodes = {file.path: file.inode for file in files}
+        engine = choose_engine(engine, device, self._paths[0])
+        self._client = Client(engine, write=False, inodes=inodes)
         self.engine = self._client.engine
         self._staging = Staging(self.engine, device, size, count)
         self._threads = ThreadPoolExecutor(count, "gdsbatch-read", device.start_thread)
@@ -79,6 +80,7 @@ class Fetcher:
         self.costs = self._client.pace.costs
         transfer = max(costs.size_for(_OVERHEAD) for costs in (self.costs, self.engine.costs))
         self.limits = Limits(self.costs.gap, min(transfer, self.engine.largest), size)
+        log.info("%d staging buffers on %s, %s", count, device, self.limits)
 
     def start(self, plan: ReadPlan, deliver: Deliver, flow: Flow) -> list[Future[None]]:
         """Queue a plan's batches. `deliver` must be done with the buffer when it returns."""
@@ -107,7 +109,7 @@ class Fetcher:
         reads = [Transfer(file.path, 0, n, 0, 0) for n in (BLOCK, largest)]
         with ExitStack() as held:
             for _ in range(self._staging.count):
-                held.callback(self._staging.release, buffer := self._staging.acquire())
+                buffer = held.enter_context(self._staging.borrowed())
                 self._client.run(buffer, reads * self.engine.depth)
 
     def check_open(self) -> None:
@@ -149,13 +151,12 @@ class Fetcher:
         transfers, parts = batch.plan.batch(batch.number)
         rows = zip(*(column.tolist() for column in transfers), strict=True)
         reads = [Transfer(self._paths[file], *rest) for file, *rest in rows]
-        buffer = self._staging.acquire()
-        try:
-            self._client.run(buffer, reads, flow)
+        with self._staging.borrowed() as buffer:
+            with self.device.nvtx_range("gdsbatch: read a batch"):
+                self._client.run(buffer, reads, flow)
             self.tally.add(Counts(0, len(transfers.size), int(transfers.size.sum())))
-            batch.deliver(buffer, parts)
-        finally:
-            self._staging.release(buffer)
+            with self.device.nvtx_range("gdsbatch: deliver a batch"):
+                batch.deliver(buffer, parts)
 
 
 def finish(futures: Sequence[Future[None]]) -> None:

@@ -3,56 +3,20 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import wait
-from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from gdsbatch.read import scatter
 from gdsbatch.read.coalesce import Parts, Requests, coalesce
-from gdsbatch.read.fetcher import Fetcher, finish, staging_for
+from gdsbatch.read.fetcher import Fetcher, finish
 from gdsbatch.runtime.device import Array, Device, address_of, choose_device, device_of, to_numpy
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.files import File
-from gdsbatch.runtime.sizes import format_size, limit_too_small
 from gdsbatch.transport.engines.base import Buffer
 from gdsbatch.transport.queue import Flow
 
 _BYTE_STRIDES = np.array([[0, 0, 1, 0, 0, 1]])
-
-
-def read_ranges(
-    path: str | os.PathLike[str],
-    offsets: Any,
-    sizes: Any,
-    *,
-    out: Array | None = None,
-    device: str = "auto",
-    engine: str = "auto",
-    memory_limit: int | str | None = None,
-) -> Array:
-    """Read byte ranges into one uint8 array, end to end in the order given.
-
-    Ranges may overlap and come in any order. `sizes` may be one number for all. Both may lie in
-    GPU memory, where they are taken after the work on the current stream. `out` is a contiguous
-    uint8 array of their total size to fill and return; it decides the device.
-    """
-    file, home = regular_file(path), device_of(offsets)
-    requests = _checked_requests(file, offsets, sizes)
-    total = int(requests.size.sum())
-    if out is not None:
-        chosen = _device_for(out, total, device)
-    else:
-        chosen = home if home.is_gpu and device == "auto" else choose_device(device)
-    limit = chosen.memory_limit(memory_limit)
-    size, count = staging_for(limit)
-    result = total if out is None else 0
-    if result + size * count > limit:
-        raise limit_too_small(limit, 1.1 * result + size, f"reading {format_size(total)}")
-    with chosen.current(), closing(Fetcher([file], chosen, engine, size, count)) as fetcher:
-        out = chosen.xp.empty(total, np.uint8) if out is None else out
-        fetch_ranges(fetcher, requests, out)
-    return out
 
 
 def fetch_ranges(fetcher: Fetcher, requests: Requests, out: Array) -> None:
@@ -110,7 +74,7 @@ def is_fillable(array: Any) -> bool:
     return is_writable and array.flags.c_contiguous and not array.dtype.hasobject
 
 
-def _checked_requests(file: File, offsets: Any, sizes: Any) -> Requests:
+def checked_requests(file: File, offsets: Any, sizes: Any) -> Requests:
     offsets, sizes = np.atleast_1d(to_numpy(offsets)), to_numpy(sizes)
     if offsets.ndim != 1 or sizes.shape not in ((), offsets.shape):
         raise InputError(
@@ -125,7 +89,7 @@ def _checked_requests(file: File, offsets: Any, sizes: Any) -> Requests:
     return Requests(np.zeros_like(offsets), offsets, sizes)
 
 
-def _device_for(out: Array, total: int, name: str) -> Device:
+def device_of_output(out: Array, total: int, name: str) -> Device:
     device = device_of(out)
     if not is_fillable(out) or out.dtype != np.uint8 or out.size != total:
         raise InputError(f"out must be a writable, contiguous uint8 array of {total} bytes")

@@ -3,7 +3,11 @@
 import numpy as np
 
 from gdsbatch.runtime.device import Device
-from gdsbatch.runtime.kernels import blocks_for, launch
+from gdsbatch.runtime.kernels import Kernel, blocks_for
+from gdsbatch.runtime.lazy import lazy_module
+
+scatter_cpu = lazy_module("gdsbatch.read.scatter_cpu")
+_SCATTER = Kernel(__file__, "scatter.cu", "scatter")
 
 # The columns of a scatter table; kernels/scatter.cu says what they mean.
 SOURCE, TARGET, COUNTS, STRIDES = 0, 1, slice(2, 5), 5
@@ -19,9 +23,7 @@ def scatter(device: Device, table: np.ndarray, strides: np.ndarray, stored: np.d
     word = stored.itemsize // 2 if stored.kind == "c" else stored.itemsize
     swap = 0 if stored.isnative else word - 1
     if not device.is_gpu:
-        from gdsbatch.read.scatter_cpu import scatter as twin
-
-        twin(table, strides, stored.itemsize, swap)
+        scatter_cpu.scatter(table, strides, stored.itemsize, swap)
         return
     # One upload, since each costs the calling thread several turns at the interpreter.
     both = device.xp.asarray(np.concatenate([table.ravel(), strides.ravel()]))
@@ -29,6 +31,6 @@ def scatter(device: Device, table: np.ndarray, strides: np.ndarray, stored: np.d
         rows = table[first : first + _ROWS_PER_LAUNCH]
         elements = int(rows[:, COUNTS].prod(axis=1).mean())
         grid = (len(rows), min(blocks_for(elements, _THREADS * _ELEMENTS_PER_THREAD), 1024))
-        arguments = both[first * COLUMNS :], both[table.size :], stored.itemsize, swap
-        launch(__package__, "scatter.cu:scatter", grid, (_THREADS,), *arguments)
+        tables = {"table": both[first * COLUMNS :], "strides": both[table.size :]}
+        _SCATTER.launch(grid, (_THREADS,), **tables, size=stored.itemsize, swap=swap)
     device.synchronize()

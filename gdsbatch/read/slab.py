@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gdsbatch.formats.codecs.framing import framing_of
 from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import AxisSelection, Selection
 from gdsbatch.read.boxes import Boxes, count_ranges, cut_into_boxes
 from gdsbatch.read.coalesce import Limits
+from gdsbatch.read.decoder import decoder_of
 from gdsbatch.runtime.device import Array
 
 # Planning a box takes about as long as copying this many bytes, which joining keys costs.
@@ -67,7 +67,7 @@ def slabs_of(
     while selection is not None:
         first, keys, axis = _alone(layout, selection, limits), 1, -1
         is_thin = first.box_count >= _MANY_BOXES and first.nbytes < _THIN * first.box_count
-        room = most // first.nbytes if is_thin and not layout.filters else 1
+        room = most // first.nbytes if is_thin and not decoder_of(layout).is_needed else 1
         while (selection := next(waiting, None)) is not None and keys < room:
             moved = _axis_moved(layout, first.selection, selection, keys)
             if moved is None or axis not in (-1, moved):
@@ -81,10 +81,12 @@ def _alone(layout: Layout, selection: Selection, limits: Limits) -> Slab:
     if not selection.size or layout.fallback:
         return Slab(selection, selection.size * item, None, 0, selection.shape)
     largest = limits.request
-    if framing := framing_of(layout):
+    if framing := decoder_of(layout).framing:
         largest = max(_BLOCKS_IN_A_BOX * framing.block, _THIN)
     boxes = cut_into_boxes(layout, selection, largest)
-    requests = len(np.unique(boxes.extent)) if layout.filters else count_ranges(boxes, item)
+    requests = (
+        len(np.unique(boxes.extent)) if decoder_of(layout).is_needed else count_ranges(boxes, item)
+    )
     return Slab(selection, selection.size * item, boxes, requests, selection.shape)
 
 

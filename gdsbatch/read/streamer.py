@@ -1,20 +1,23 @@
 """Reading a layout within a memory limit: one window is handed out while the next is read."""
 
+import logging
+import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from gdsbatch.formats.codecs.chunkwise import ChunkKernel
-from gdsbatch.formats.codecs.framing import framing_of
 from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import Selection
 from gdsbatch.read.counts import Counts, Tally
+from gdsbatch.read.decoder import decoder_of
 from gdsbatch.read.fetcher import Fetcher, finish, staging_for
 from gdsbatch.read.slab import Slab
-from gdsbatch.read.window import Window, is_decoded_whole, windows_of
+from gdsbatch.read.window import Window, windows_of
 from gdsbatch.runtime.device import Array, Device
 from gdsbatch.transport.queue import Flow
+
+log = logging.getLogger(__name__)
 
 # Each staging buffer has a thread, and the host's decoders need many.
 _DECODERS = 16
@@ -24,22 +27,23 @@ _Reading = tuple[deque[tuple[Slab, Array]], list[Future[None]]]
 
 def _staging(layout: Layout, device: Device, limit: int) -> tuple[int, int]:
     """A filtered chunk must fit one buffer, both as stored and as decoded."""
+    decoder = decoder_of(layout)
     whole = max(layout.chunk_bytes, int(layout.extents.size.max(initial=0)))
     # The GPU needs many chunks at once too, but runs only a few streams' kernels side by side.
-    if ChunkKernel.of(layout, device):
+    if decoder.kernel_on(device):
         return staging_for(limit, whole, largest=limit)
-    if is_decoded_whole(layout):
+    if decoder.needs_whole_chunks:
         return staging_for(limit, whole, _DECODERS)
-    return staging_for(limit, whole if layout.filters else 0)
+    return staging_for(limit, whole if decoder.is_needed else 0)
 
 
 def reading_overhead(layout: Layout, device: Device, limit: int) -> int:
     """The part of a memory limit that reading takes for itself, leaving the rest for results."""
-    size, count = _staging(layout, device, limit)
+    decoder, staging = decoder_of(layout), math.prod(_staging(layout, device, limit))
     if device.is_gpu:
-        return size * count * (2 if framing_of(layout) or ChunkKernel.of(layout, device) else 1)
-    # On the CPU a filtered batch is held three times: staged, copied out, and decoded.
-    return size * count * (3 if layout.filters else 1)
+        return staging * (2 if decoder.framing or decoder.chunk_kernel else 1)
+    # On the CPU a compressed batch is held three times: staged, copied out, and decoded.
+    return staging * (3 if decoder.is_needed else 1)
 
 
 def limit_to_read(layout: Layout, device: Device, nbytes: int) -> int:
@@ -62,9 +66,9 @@ class Streamer:
     ) -> None:
         self.layout, self.device, self.engine, self.limit = layout, device, engine, limit
         self.room = limit - reading_overhead(layout, device, limit)
-        self.fetcher = Fetcher(
-            layout.files, device, engine, *_staging(layout, device, limit), tally
-        )
+        size, count = _staging(layout, device, limit)
+        self.fetcher = Fetcher(layout.files, device, engine, size, count, tally)
+        log.info("reading %s, with %d bytes for results", layout.name, self.room)
 
     def close(self) -> None:
         self.fetcher.close()
@@ -79,6 +83,9 @@ class Streamer:
         room = self.limit - reading_overhead(layout, self.device, self.limit)
         return windows_of(layout, selections, limits, self.fetcher.costs, room)
 
+    def plan(self, selections: Iterable[Selection]) -> Counts:
+        return counts_of(self.windows(selections))
+
     def stream(self, selections: Iterable[Selection]) -> Generator[Array, None, None]:
         return self.read(self.windows(selections))
 
@@ -90,7 +97,7 @@ class Streamer:
         held = 0
         try:
             while True:
-                while len(reading) < 2 and (upcoming := upcoming or next(windows, None)):
+                while len(reading) < 2 and (upcoming := upcoming or self._plan_next(windows)):
                     if reading and held + upcoming.nbytes > (room or self.room):
                         break
                     reading.append(self._start(upcoming, flow, in_turn))
@@ -114,6 +121,12 @@ class Streamer:
             self.fetcher.end(flow)
             in_turn.shutdown(wait=False, cancel_futures=True)
 
+    def _plan_next(self, windows: Iterator[Window]) -> Window | None:
+        with self.device.nvtx_range("gdsbatch: plan a window"):
+            return next(windows, None)
+
     def _start(self, window: Window, flow: Flow, in_turn: Executor) -> _Reading:
-        arrays, futures = window.start(self.fetcher, flow, in_turn)
+        log.debug("window of %d slab(s), %d bytes", len(window.slabs), window.nbytes)
+        with self.device.nvtx_range("gdsbatch: start a window"):
+            arrays, futures = window.start(self.fetcher, flow, in_turn)
         return deque(zip(window.slabs, arrays, strict=True)), futures

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future
+from dataclasses import dataclass
 
-from gdsbatch.formats.codecs.framing import framing_of
 from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import Selection
 from gdsbatch.read.blocks import deliver_blocks, likely_requests
 from gdsbatch.read.coalesce import Limits, ReadPlan, Requests, coalesce
 from gdsbatch.read.counts import Counts
+from gdsbatch.read.decoder import decoder_of
 from gdsbatch.read.delivery import Delivery, whole_chunks
 from gdsbatch.read.fetcher import Fetcher
 from gdsbatch.read.slab import Slab, column_of, slabs_of
@@ -27,46 +28,39 @@ _MOST_BOXES = 1 << 20
 _MOST_KEYS = 1 << 14
 
 
-def is_decoded_whole(layout: Layout) -> bool:
-    """Whether reading any part of a chunk costs the decoding of all of it."""
-    return bool(layout.filters) and not framing_of(layout)
-
-
 def _requests(layout: Layout, slabs: list[Slab]) -> Requests:
-    if framing := framing_of(layout):
+    if framing := decoder_of(layout).framing:
         return likely_requests(layout, framing, slabs)
     extent = column_of(slabs, "extent")
-    if layout.filters:
+    if decoder_of(layout).is_needed:
         return whole_chunks(layout, extent)
     offset = layout.extents.offset[extent] + column_of(slabs, "start")
     return Requests(layout.extents.file[extent], offset, column_of(slabs, "span"))
 
 
+@dataclass(eq=False)
 class Window:
     """`before` and `after` hold the neighbouring slabs, whose bytes other windows will read."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        slabs: list[Slab],
-        before: list[Slab],
-        after: list[Slab],
-        limits: Limits,
-    ) -> None:
-        self._layout, self.slabs, self.after = layout, slabs, after
-        self._neighbours, self._limits = before + after, limits
-        self._requests = sum(slab.requests for slab in slabs)
-        self.nbytes = sum(slab.nbytes for slab in slabs)
+    layout: Layout
+    slabs: list[Slab]
+    before: list[Slab]
+    after: list[Slab]
+    limits: Limits
+
+    def __post_init__(self) -> None:
+        self._requests = sum(slab.requests for slab in self.slabs)
+        self.nbytes = sum(slab.nbytes for slab in self.slabs)
 
     @functools.cached_property
     def _plan(self) -> ReadPlan:
         """A window that is read by blocks, or from the cache, never needs it."""
-        spare = _requests(self._layout, self._neighbours)
-        return coalesce(_requests(self._layout, self.slabs), self._limits, spare)
+        spare = _requests(self.layout, self.before + self.after)
+        return coalesce(_requests(self.layout, self.slabs), self.limits, spare)
 
     @functools.cached_property
     def counts(self) -> Counts:
-        if self._layout.fallback:
+        if self.layout.fallback:
             return Counts(len(self.slabs), len(self.slabs), self.nbytes)
         sizes = self._plan.transfers.size
         return Counts(self._requests, len(sizes), int(sizes.sum()))
@@ -78,7 +72,7 @@ class Window:
 
         `in_turn` runs the windows that can be planned only once those before them are read.
         """
-        device, layout = fetcher.device, self._layout
+        device, layout = fetcher.device, self.layout
         with device.current():
             arrays = [self._allocate(device, slab) for slab in self.slabs]
             # The pool hands out memory that kernels queued on this stream may still be using.
@@ -88,13 +82,13 @@ class Window:
         if not filled:
             return arrays, []
         delivery = Delivery(layout, fetcher, flow, filled, allocated)
-        if framing := framing_of(layout):
+        if framing := decoder_of(layout).framing:
             return arrays, [in_turn.submit(deliver_blocks, delivery, framing)]
-        start = delivery.start_decoding if layout.filters else delivery.start_plain
+        start = delivery.start_decoding if decoder_of(layout).is_needed else delivery.start_plain
         return arrays, start(self._plan)
 
     def _allocate(self, device: Device, slab: Slab) -> Array:
-        layout, shape = self._layout, slab.selection.shape
+        layout, shape = self.layout, slab.selection.shape
         if layout.fallback and slab.nbytes:
             return device.put(layout.fallback.read(slab.selection).astype(layout.dtype, order="C"))
         if slab.boxes and slab.boxes.has_holes:
@@ -115,7 +109,7 @@ def windows_of(
     # After `cut` slabs a window can end without a chunk being decoded for the next one too.
     nbytes = boxes = cut = 0
     for slab in slabs_of(layout, selections, limits, joined):
-        if slabs and not (is_decoded_whole(layout) and slab.shares_a_chunk(slabs[-1])):
+        if slabs and not (decoder_of(layout).needs_whole_chunks and slab.shares_a_chunk(slabs[-1])):
             cut = len(slabs)
         while slabs and (
             nbytes + slab.nbytes > (target if cut else largest)
@@ -126,7 +120,10 @@ def windows_of(
             window = Window(layout, taken, before, slabs[:1] or [slab], limits)
             yield window
             # A larger window pays while transfers are small, and wastes less of any guess.
-            if layout.filters or window.counts.bytes_read < enough * window.counts.transfers:
+            if (
+                decoder_of(layout).is_needed
+                or window.counts.bytes_read < enough * window.counts.transfers
+            ):
                 target = min(target * _GROWTH, largest)
             before, cut = taken[-1:], 0
             nbytes, boxes = nbytes - window.nbytes, sum(each.box_count for each in slabs)

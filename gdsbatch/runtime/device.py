@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,7 +16,10 @@ import numpy as np
 
 from gdsbatch.runtime.driver import DEVICE_NAME, gpu_count, install_advice
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.lazy import lazy_module, load
 from gdsbatch.runtime.sizes import BLOCK, parse_size, round_up
+
+cupy = lazy_module("cupy")
 
 # A NumPy or a CuPy array. CuPy is optional, so its type cannot be named.
 Array: TypeAlias = Any
@@ -43,7 +45,7 @@ class Device:
     @property
     def xp(self) -> Any:
         """The array module."""
-        return import_module("cupy") if self.is_gpu else np
+        return load(cupy) if self.is_gpu else np
 
     def current(self) -> AbstractContextManager[Any]:
         """Make this the calling thread's CUDA device."""
@@ -151,8 +153,8 @@ def _stream(device: Device, priority: int) -> Any:
 
 
 def device_of(array: Array) -> Device:
-    cupy = sys.modules.get("cupy")
-    return Device(array.device.id) if cupy and isinstance(array, cupy.ndarray) else CPU
+    loaded = sys.modules.get("cupy")
+    return Device(array.device.id) if loaded and isinstance(array, loaded.ndarray) else CPU
 
 
 def address_of(array: Array) -> int:
@@ -186,7 +188,7 @@ def _open_gpu(index: int | None) -> Device:
     if index is not None and index >= gpu_count():
         raise InputError(f"there is no cuda:{index}: {gpu_count()} GPU(s) are visible")
     try:
-        cuda = import_module("cupy").cuda
+        cuda = cupy.cuda
         device = Device(cuda.runtime.getDevice() if index is None else index)
         with device.current():
             cuda.runtime.memGetInfo()
@@ -221,8 +223,7 @@ def _free_host_memory(root: Path = Path("/")) -> int:
             continue
         for level in (Path(group), *Path(group).parents):
             folder = root / "sys/fs/cgroup" / base / level.relative_to("/")
-            if (folder / limit).exists() and (
-                text := (folder / limit).read_text().strip()
-            ) != "max":
+            text = (folder / limit).read_text().strip() if (folder / limit).exists() else "max"
+            if text != "max":
                 free = min(free, int(text) - _field(folder / "memory.stat", used))
     return free

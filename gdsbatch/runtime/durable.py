@@ -5,6 +5,8 @@ import errno
 import os
 import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from gdsbatch.runtime.mounts import is_in_memory
@@ -21,40 +23,41 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.{uuid.uuid4().hex}{TEMPORARY}")
 
 
-def reserve(path: Path, size: int) -> None:
-    """Give a file this size, and claim its blocks where that costs only metadata."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
     try:
-        # Not posix_fallocate, which writes every block where the file system cannot reserve.
-        arguments = descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)
-        if not is_in_memory(path) and libc.fallocate(*arguments):
-            number = ctypes.get_errno()
-            if number not in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL):
-                raise OSError(number, os.strerror(number))
-        os.ftruncate(descriptor, size)
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _check(returned: int, *unsupported: int) -> None:
+    """Raise the error of a C call that failed, unless the call is merely unsupported."""
+    if returned and (number := ctypes.get_errno()) not in (errno.ENOSYS, *unsupported):
+        raise OSError(number, os.strerror(number))
+
+
+def reserve(path: Path, size: int) -> None:
+    """Give a file this size, and allocate its blocks if the file system can without writing."""
+    with _opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
+        if not is_in_memory(path):
+            # Not posix_fallocate, which writes every block where the file system cannot reserve.
+            returned = libc.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+            _check(returned, errno.EOPNOTSUPP, errno.EINVAL)
+        os.ftruncate(descriptor, size)
 
 
 def write_back(path: Path, offset: int, size: int) -> None:
-    """Wait until a range has left the page cache's dirty pages. That does not make it durable."""
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        if libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), 7):
-            number = ctypes.get_errno()
-            if number != errno.ENOSYS:
-                raise OSError(number, os.strerror(number))
-    finally:
-        os.close(descriptor)
+    """Write a range's dirty pages out of the page cache, and wait. Only `sync` makes it durable."""
+    with _opened(path, os.O_WRONLY) as descriptor:
+        _check(libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), 7))
 
 
 def sync(path: Path) -> None:
     """Make a file's contents, or a folder's names, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with _opened(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_at(path: Path, offset: int, data: bytes) -> None:

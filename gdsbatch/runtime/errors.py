@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 
 class Error(Exception):
@@ -37,22 +37,18 @@ def cause(error: BaseException) -> str:
 
 
 @contextmanager
-def reported_as(kind: type[Error], action: str) -> Iterator[None]:
+def reported_as(
+    kind: type[Error], action: str, caught: type[Exception] = OSError
+) -> Iterator[None]:
     """Turn an operating-system error into `kind`, worded as "cannot <action>: <cause>"."""
     try:
         yield
     except Error:
         raise
-    except OSError as error:
+    except caught as error:
         raise kind(f"cannot {action}: {cause(error)}") from error
 
 
-@contextmanager
-def unreadable(path: object, kind: str) -> Iterator[None]:
+def unreadable(path: object, kind: str) -> AbstractContextManager[None]:
     """Report whatever a format's library raises for a damaged file as bad input."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise InputError(f"cannot read {path} as {kind}: {cause(error)}") from error
+    return reported_as(InputError, f"read {path} as {kind}", Exception)

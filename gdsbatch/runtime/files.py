@@ -32,11 +32,6 @@ class File:
 
     def is_unchanged(self) -> bool:
         try:
-            status = self.path.stat()
+            return File.of(self.path, self.path.stat()) == self
         except OSError:
             return False
-        return (status.st_ino, status.st_size, status.st_mtime_ns) == (
-            self.inode,
-            self.size,
-            self.modified,
-        )

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module, resources
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,6 @@ from gdsbatch.runtime.lazy import lazy_module
 cupy = lazy_module("cupy")
 
 NVRTC_OPTIONS = ("--std=c++17",)
-
-
-@functools.cache
-def _module(package: str, file: str) -> Any:
-    # The #line makes the compiler's messages name the real file.
-    source = f'#line 1 "{file}"\n' + resources.files(package).joinpath(file).read_text()
-    return import_module("cupy").RawModule(code=source, options=NVRTC_OPTIONS)
 
 
 _POINTED_TO = {"float": "f4", "double": "f8", "int": "i4", "long long": "i8"}
@@ -105,7 +98,9 @@ def launch(
     """
     _check_contiguous(arguments)
     file, name = kernel.split(":")
-    function = _module(package, file).get_function(name)
+    function = _compiled(Path(str(resources.files(package) / file)), NVRTC_OPTIONS).get_function(
+        name
+    )
     # It is only ever raised, since another thread may be about to launch with more.
     if shared and shared > function.max_dynamic_shared_size_bytes:
         function.max_dynamic_shared_size_bytes = shared

@@ -13,15 +13,20 @@ from typing import Any
 
 class _LazyModule:
     def __init__(self, name: str) -> None:
-        self.__name = name
+        self._module_name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(import_module(self.__name), attribute)
+        return getattr(load(self), attribute)
 
 
 def lazy_module(name: str) -> Any:
     """A stand-in that imports the module when an attribute is used, and may raise `ImportError`."""
     return _LazyModule(name)
+
+
+def load(module: _LazyModule) -> Any:
+    """Import a lazy module now and return the real one, whose attributes cost no import call."""
+    return import_module(module._module_name)
 
 
 def lazy_exports(module: str) -> Callable[[str], Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 import subprocess
@@ -14,6 +15,8 @@ from typing import Any
 from gdsbatch.runtime.cache_settings import cache_home
 from gdsbatch.runtime.device import Device
 from gdsbatch.runtime.mounts import is_in_memory, mount_of
+
+log = logging.getLogger(__name__)
 
 NVIDIA_FS = Path("/proc/driver/nvidia-fs")
 PROBE_SECONDS = 30.0
@@ -61,6 +64,7 @@ def run_probe(path: Path, device: str, seconds: float = PROBE_SECONDS) -> dict[s
         for line in answers:
             with suppress(ValueError, TypeError):
                 findings.update(json.loads(line))
+    log.info("GDS probe of %s: %s", path, findings)
     return findings
 
 

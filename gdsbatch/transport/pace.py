@@ -4,6 +4,7 @@ Storage that answers within a millisecond keeps its engine's own settings. It is
 file is opened, and not while it is read, so that a plan holds for as long as the array is open.
 """
 
+import logging
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,8 @@ from gdsbatch.runtime.sizes import BLOCK, MIB, round_down
 from gdsbatch.transport.costs import CostModel
 from gdsbatch.transport.queue import Client, Pace, Transfer
 from gdsbatch.transport.staging import Staging
+
+log = logging.getLogger(__name__)
 
 _SLOW = 1e-3
 # Less than this is read before measuring would have paid.
@@ -31,7 +34,7 @@ def measured_pace(client: Client, staging: Staging, files: Sequence[File]) -> Pa
     # Behind this process's other transfers, any storage would seem slow.
     if (known is not lane.usual and time.monotonic() - since < _SECONDS_VALID) or lane.is_busy:
         return known
-    buffer, places = staging.acquire(), random.Random()
+    places = random.Random()
 
     def timed(count: int, size: int) -> float:
         offsets = (round_down(places.randint(0, file.size - size)) for _ in range(count))
@@ -40,12 +43,11 @@ def measured_pace(client: Client, staging: Staging, files: Sequence[File]) -> Pa
         client.run(buffer, transfers)
         return time.perf_counter() - start
 
-    try:
+    with staging.borrowed() as buffer:
         client.pace = Pace(lane.usual.costs, lane.engine.deepest)
         largest = round_down(min(file.size, buffer.size, lane.engine.largest))
         pace = _measure(timed, lane.engine.deepest, largest) or lane.usual
-    finally:
-        staging.release(buffer)
+    log.info("measured the storage of %s: %s", file.path, pace)
     lane.measured[file.device] = pace, time.monotonic()
     return pace
 

@@ -168,14 +168,8 @@ class Lane:
                     break
                 ticket = min(ready, key=lambda each: each.flow.served)
                 transfer, client = ticket.waiting.popleft(), ticket.client
-                entry = Entry(
-                    None,
-                    transfer.offset,
-                    transfer.size,
-                    ticket.buffer,
-                    transfer.start,
-                    client.write,
-                )
+                _, offset, size, _, start = transfer
+                entry = Entry(None, offset, size, ticket.buffer, start, client.write)
                 ticket.flying[entry] = transfer, time.monotonic()
                 self._flying[entry] = ticket
                 ticket.pace.in_flight += 1

@@ -1,7 +1,8 @@
 """A client's staging: a few equal buffers, registered with its engine and made on demand."""
 
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from gdsbatch.runtime.device import Device
 from gdsbatch.runtime.errors import StorageError
@@ -12,18 +13,15 @@ from gdsbatch.transport.engines.base import Buffer, Engine
 class Staging:
     def __init__(self, engine: Engine, device: Device, size: int, count: int) -> None:
         self.size, self.count = size, count
-        self._engine = engine
-        self._device = device
+        self._engine, self._device = engine, device
         self._free = threading.Semaphore(count)
         self._idle: list[Buffer] = []
 
     def acquire(self) -> Buffer:
         """Take a buffer, waiting while all are in use."""
         self._free.acquire()
-        try:
+        with suppress(IndexError):
             return self._idle.pop()
-        except IndexError:
-            pass
         try:
             with self._device.current():
                 buffer = Buffer(self._device, self.size)
@@ -40,6 +38,15 @@ class Staging:
         if not buffer.retired:
             self._idle.append(buffer)
         self._free.release()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Buffer]:
+        """A buffer for the duration of a `with` block."""
+        buffer = self.acquire()
+        try:
+            yield buffer
+        finally:
+            self.release(buffer)
 
     def close(self) -> None:
         with self._device.current(), suppress(IndexError):

@@ -1,23 +1,19 @@
 """`gdsbatch.create`: an array on disk, written slice by slice."""
 
-import operator
-import os
 import warnings
 import weakref
-from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from gdsbatch.formats.layout import check_dtype
 from gdsbatch.formats.selection import IndexingError, select
 from gdsbatch.formats.volumes.base import Description
-from gdsbatch.runtime.device import Array, Device, choose_device, device_of
+from gdsbatch.runtime.device import Array, Device, device_of
 from gdsbatch.runtime.errors import InputError
-from gdsbatch.runtime.sizes import MIB, limit_too_small
+from gdsbatch.runtime.sizes import MIB
 from gdsbatch.write.publishing import PendingOutput
 from gdsbatch.write.writers import attach
-from gdsbatch.write.writers.base import Writer, least_staging
+from gdsbatch.write.writers.base import Writer
 
 # A source that needs converting is converted this much at a time.
 _CONVERTED = 16 * MIB
@@ -156,37 +152,3 @@ def _convert(xp: Any, values: Array, dtype: np.dtype) -> Array:
     result = xp.clip(wide, low, np.nextafter(float(high + 1), 0)).astype(dtype, order="C")
     result[wide >= float(high)] = high
     return result
-
-
-def create(
-    path: str | os.PathLike[str],
-    shape: Sequence[int],
-    dtype: Any,
-    *,
-    dataset: str = "/exchange/data",
-    overwrite: bool = False,
-    compress: bool = False,
-    device: str = "auto",
-    engine: str = "auto",
-    memory_limit: int | str | None = None,
-) -> WritableArray:
-    """Create a volume to write slices to: `.h5`, `.tif`, `.zarr`, `.npy`, or a folder of TIFFs.
-
-    Only `.zarr` takes `compress`.
-    """
-    try:
-        extents = tuple(operator.index(n) for n in np.atleast_1d(shape))
-        stored = np.dtype(dtype).newbyteorder("=")
-    except TypeError as error:
-        raise InputError(f"cannot create {path} as {shape!r} {dtype!r}: {error}") from error
-    if not extents or min(extents) < 1:
-        raise InputError(f"cannot create {path}: every axis of {extents} must be at least 1")
-    check_dtype(stored, str(path))
-    output = PendingOutput(path, overwrite=overwrite, compress=compress)
-    chosen = choose_device(device)
-    limit = chosen.memory_limit(memory_limit)
-    volume = Description(extents, stored, dataset)
-    # Half is staging, and half is left for converting sources.
-    if limit < (least := 2 * least_staging(volume.slice_bytes if compress else 0)):
-        raise limit_too_small(limit, least, f"writing {path}")
-    return WritableArray(output, volume, chosen, engine, limit // 2)

@@ -194,7 +194,8 @@ class PendingOutput:
             if DRAFT.sub("", str(path.relative_to(folder))) not in ours:
                 raise InputError(
                     f"{folder} holds files that this program did not write, such as "
-                    f"{path.relative_to(folder)}, so it will not be cleared; choose another `output=`"
+                    f"{path.relative_to(folder)}, so it will not be cleared; "
+                    "choose another `output=`"
                 )
             contents.append(path)
         return contents

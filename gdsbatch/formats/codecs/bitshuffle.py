@@ -7,9 +7,12 @@ opens with `HEADER`, and each block with its stored length, as 4 big-endian byte
 
 import struct
 from dataclasses import dataclass, replace
-from importlib import import_module
 
 import numpy as np
+
+from gdsbatch.runtime.lazy import lazy_module
+
+imagecodecs = lazy_module("imagecodecs")
 
 # The decoded size of the chunk, and of a block.
 HEADER = struct.Struct(">QI")
@@ -58,14 +61,14 @@ class Bitshuffle:
 
     def expand(self, stored: np.ndarray, block: np.ndarray) -> None:
         """Decompress one block."""
-        decode = getattr(import_module("imagecodecs"), f"{self.inside}_decode")
+        decode = getattr(imagecodecs, f"{self.inside}_decode")
         if len(decode(stored, out=block)) != len(block):
             raise ValueError(f"a block does not decode to {len(block)} bytes")
 
     def expand_run(self, stored: np.ndarray, blocks: np.ndarray) -> None:
         """Decompress LZ4 blocks, with their lengths. HDF5's LZ4 filter frames them alike."""
         framed = b"".join([HEADER.pack(len(blocks), self.block), stored.data])
-        if len(import_module("imagecodecs").lz4h5_decode(framed, out=blocks)) != len(blocks):
+        if len(imagecodecs.lz4h5_decode(framed, out=blocks)) != len(blocks):
             raise ValueError(f"some blocks do not decode to {len(blocks)} bytes")
 
     def unshuffle(self, blocks: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -73,7 +76,7 @@ class Bitshuffle:
         out = np.empty_like(blocks) if out is None else out
         elements = min(self.block, max(len(blocks), self.item * 8)) // self.item
         # Given an array rather than its memory, it would take that array's element size.
-        import_module("imagecodecs").bitshuffle_decode(
+        imagecodecs.bitshuffle_decode(
             blocks.data, itemsize=self.item, blocksize=elements // 8 * 8, out=out.data
         )
         return out

@@ -10,25 +10,29 @@ import numpy as np
 from gdsbatch.formats.codecs.bitshuffle import LENGTH
 from gdsbatch.formats.codecs.framing import Framing
 from gdsbatch.runtime.device import to_numpy
-from gdsbatch.runtime.kernels import blocks_for, launch
+from gdsbatch.runtime.kernels import Kernel, blocks_for
+from gdsbatch.runtime.lazy import lazy_module
 from gdsbatch.runtime.sizes import round_up
 from gdsbatch.transport.engines.base import Buffer
+
+bitshuffle_cpu = lazy_module("gdsbatch.formats.codecs.bitshuffle_cpu")
+_WALK = Kernel(__file__, "bitshuffle.cu", "walk")
+_DECODE = Kernel(__file__, "bitshuffle.cu", "decode")
 
 _WARP = 32
 
 
 def walk_blocks(framing: Framing, buffer: Buffer, pieces: np.ndarray, entries: int) -> np.ndarray:
     """The places of the pieces' blocks in the buffer, and -1 for those not reached."""
-    xp, sizes = buffer.device.xp, (framing.size, framing.block, framing.longest)
+    xp = buffer.device.xp
     places = xp.full(entries, -1, np.int64)
+    arrays = {"staged": buffer.array, "pieces": xp.asarray(pieces), "places": places}
+    sizes = {"size": framing.size, "block": framing.block, "longest": framing.longest}
     if buffer.device.is_gpu:
         grid = (blocks_for(len(pieces), _WARP),)
-        arguments = buffer.array, xp.asarray(pieces), len(pieces), places, *sizes
-        launch(__package__, "bitshuffle.cu:walk", grid, (_WARP,), *arguments)
+        _WALK.launch(grid, (_WARP,), **arrays, **sizes, count=len(pieces))
     else:
-        from gdsbatch.formats.codecs.bitshuffle_cpu import walk
-
-        walk(buffer.array, pieces, places, *sizes)
+        bitshuffle_cpu.walk(**arrays, **sizes)
     return to_numpy(places)
 
 
@@ -38,11 +42,10 @@ def decode_blocks(framing: Framing, buffer: Buffer, blocks: np.ndarray) -> bool:
         return _decode_on_host(framing, buffer, blocks)
     xp = buffer.device.xp
     failed = xp.zeros(1, np.int32)
-    tables = buffer.array, xp.asarray(blocks), buffer.spare, failed
-    arguments = *tables, framing.codec.item, framing.block
+    arrays = {"staged": buffer.array, "blocks": xp.asarray(blocks), "decoded": buffer.spare}
+    sizes = {"item_size": framing.codec.item, "block": framing.block}
     shared = framing.block + round_up(framing.longest, 8)
-    grid = (len(blocks),)
-    launch(__package__, "bitshuffle.cu:decode", grid, (_WARP,), *arguments, shared=shared)
+    _DECODE.launch((len(blocks),), (_WARP,), shared, **arrays, **sizes, failed=failed)
     return not to_numpy(failed)[0]
 
 

@@ -1,14 +1,16 @@
 """Blosc, in which compressed volumes are written. Each chunk's header says how to decode it."""
 
 import struct
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from gdsbatch.runtime.device import Array, device_of, to_numpy
-from gdsbatch.runtime.kernels import blocks_for, launch
+from gdsbatch.runtime.kernels import Kernel, blocks_for
+from gdsbatch.runtime.lazy import lazy_module
 from gdsbatch.runtime.sizes import KIB
+
+imagecodecs = lazy_module("imagecodecs")
 
 HEADER = 16
 LARGEST = (1 << 31) - 1 - HEADER
@@ -17,6 +19,7 @@ LARGEST = (1 << 31) - 1 - HEADER
 # and the chunk. The flags say LZ4, blocks that are not split, and a bit shuffle.
 _FIELDS, _VERSIONS, _FLAGS = struct.Struct("<4B3I"), (2, 1), 1 << 5 | 1 << 4 | 1 << 2
 _BLOCK = 16 * KIB
+_ENCODE = Kernel(__file__, "bitshuffle.cu", "encode")
 
 
 def stated_length(header: bytes | memoryview) -> int:
@@ -44,7 +47,7 @@ def settings(dtype: np.dtype) -> dict[str, Any]:
 def encode(values: np.ndarray, out: np.ndarray) -> int:
     """Compress values into `out`, which has `HEADER` bytes more, and return the length."""
     chosen = settings(values.dtype)
-    encoded = import_module("imagecodecs").blosc_encode(
+    encoded = imagecodecs.blosc_encode(
         values.view(f"u{values.itemsize}"),
         chosen["clevel"],
         compressor=chosen["cname"],
@@ -62,9 +65,9 @@ def encode_on_gpu(values: Array) -> Array | None:
     xp, total, blocks = device_of(values).xp, values.nbytes, blocks_for(values.nbytes, _BLOCK)
     chunk = xp.empty(HEADER + 8 * blocks + total, np.uint8)
     used = xp.full(1, HEADER + 4 * blocks, np.uint32)
-    arguments = values, chunk, used, total, values.itemsize, _BLOCK
+    sizes = {"total": total, "item_size": values.itemsize, "block": _BLOCK}
     shared = 2 * _BLOCK + _BLOCK // 255 + 16
-    launch(__package__, "bitshuffle.cu:encode", (blocks,), (32,), *arguments, shared=shared)
+    _ENCODE.launch((blocks,), (32,), shared, values=values, chunk=chunk, used=used, **sizes)
     if (length := int(to_numpy(used)[0])) > HEADER + total:
         return None
     header = _FIELDS.pack(*_VERSIONS, _FLAGS, values.itemsize, total, min(total, _BLOCK), length)

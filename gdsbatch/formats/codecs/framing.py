@@ -7,11 +7,7 @@ known place, so streaming in order needs no pass to build an index.
 import numpy as np
 
 from gdsbatch.formats.codecs.bitshuffle import HEADER, LENGTH, Bitshuffle
-from gdsbatch.formats.layout import Layout
-from gdsbatch.runtime.sizes import KIB
 
-# The kernel holds a block in shared memory, both as stored and as decoded.
-_LARGEST_BLOCK = 16 * KIB
 # Beyond this many places in all, only every few blocks' place is kept.
 _MOST_MARKS = 1 << 23
 # A guess is this much too long, since falling short costs a second read.
@@ -80,19 +76,3 @@ class Framing:
         extent, mark = extent[is_mark], self._mark_after(block[is_mark])
         self._marks[extent, mark] = offset[is_mark]
         np.maximum.at(self._known, extent, mark)
-
-
-def framing_of(layout: Layout) -> Framing | None:
-    """The layout's one framing, or None if its chunks can only be decoded whole."""
-    if "framing" not in layout.memo:
-        layout.memo.setdefault("framing", _new_framing(layout))
-    return layout.memo["framing"]
-
-
-def _new_framing(layout: Layout) -> Framing | None:
-    stored, size = layout.extents.size, layout.chunk_bytes
-    match layout.filters:
-        case (Bitshuffle(inside="lz4") as codec,) if codec.block <= _LARGEST_BLOCK:
-            if size > codec.leftover(size) and 0 < stored.max(initial=0) < 1 << 31:
-                return Framing(codec, size, stored)
-    return None

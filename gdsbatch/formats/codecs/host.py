@@ -2,11 +2,15 @@
 
 import json
 from dataclasses import dataclass
-from importlib import import_module
 
 import numpy as np
 
 from gdsbatch.formats.codecs import blosc
+from gdsbatch.runtime.lazy import lazy_module
+
+imagecodecs = lazy_module("imagecodecs")
+numcodecs = lazy_module("numcodecs")
+tifffile = lazy_module("tifffile")
 
 
 @dataclass(frozen=True)
@@ -23,14 +27,14 @@ class Decompress:
         # LZ4 tells a last block that is stored raw by the room that is left for it.
         if self.name == "lz4h5":
             room = min(int.from_bytes(data[:8].data), room)
-        decode = getattr(import_module("imagecodecs"), f"{self.name}_decode")
+        decode = getattr(imagecodecs, f"{self.name}_decode")
         return decode(data, out=np.empty(room, np.uint8))
 
 
 @dataclass(frozen=True)
 class Fletcher32:
     def __call__(self, data: np.ndarray, size: int) -> np.ndarray:
-        checksum = import_module("imagecodecs").h5checksum_fletcher32(data[:-4])
+        checksum = imagecodecs.h5checksum_fletcher32(data[:-4])
         if checksum != int.from_bytes(data[-4:].data, "little"):
             raise ValueError("its Fletcher-32 checksum does not match")
         return data[:-4]
@@ -59,7 +63,7 @@ class TiffSegment:
     last_rows: int
 
     def __call__(self, data: np.ndarray, size: int) -> np.ndarray:
-        codecs = import_module("tifffile").TIFF
+        codecs = tifffile.TIFF
         plain = np.frombuffer(codecs.DECOMPRESSORS[self.compression](data, out=size), np.uint8)
         if len(plain) == self.last_rows * self.width * self.stored.itemsize:
             plain = np.pad(plain, (0, size - len(plain)))
@@ -82,5 +86,5 @@ class Numcodec:
         settings = json.loads(self.settings)
         if settings["id"] == "blosc":
             blosc.check_length(data)
-        plain = import_module("numcodecs").get_codec(settings).decode(data)
+        plain = numcodecs.get_codec(settings).decode(data)
         return np.frombuffer(plain, np.uint8)

@@ -1,19 +1,20 @@
 """Output formats. Each lays out empty files, and says where every slice's bytes belong."""
 
 import os
-from importlib import import_module
 from pathlib import Path
 
 from gdsbatch.formats.volumes.base import Format
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.lazy import lazy_module
 
-# Each is imported when it is needed, with its library.
+# Each format's module imports its library, so only the one that is used is loaded.
+_zarr = lazy_module(f"{__name__}.ome_zarr")
 _FORMATS = {
-    **dict.fromkeys((".h5", ".hdf5", ".hdf"), "hdf5.Hdf5Format"),
-    **dict.fromkeys((".tif", ".tiff"), "bigtiff.BigTiffFormat"),
-    ".zarr": "ome_zarr.OmeZarrFormat",
-    ".npy": "npy.NpyFormat",
-    "": "tiff_folder.TiffFolderFormat",
+    **dict.fromkeys((".h5", ".hdf5", ".hdf"), (lazy_module(f"{__name__}.hdf5"), "Hdf5Format")),
+    **dict.fromkeys((".tif", ".tiff"), (lazy_module(f"{__name__}.bigtiff"), "BigTiffFormat")),
+    ".zarr": (_zarr, "OmeZarrFormat"),
+    ".npy": (lazy_module(f"{__name__}.npy"), "NpyFormat"),
+    "": (lazy_module(f"{__name__}.tiff_folder"), "TiffFolderFormat"),
 }
 
 
@@ -29,5 +30,5 @@ def format_for(path: str | os.PathLike[str], compress: bool = False) -> Format:
         )
     if compress and suffix != ".zarr":
         raise InputError(f"`compress=True` needs an output named .zarr, not {path}")
-    module, name = ("ome_zarr.BloscZarrFormat" if compress else _FORMATS[suffix]).split(".")
-    return getattr(import_module(f"{__name__}.{module}"), name)()
+    module, name = (_zarr, "BloscZarrFormat") if compress else _FORMATS[suffix]
+    return getattr(module, name)()

@@ -9,8 +9,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gdsbatch.formats.codecs import blosc
 from gdsbatch.formats.volumes.base import (
     Description,
@@ -22,7 +20,10 @@ from gdsbatch.formats.volumes.base import (
 )
 from gdsbatch.runtime.durable import TEMPORARY, reserve, sync, write_whole
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.lazy import lazy_module
 from gdsbatch.runtime.sizes import BLOCK, MIB, format_size, round_up
+
+zarr = lazy_module("zarr")
 
 _METADATA = "zarr.json"
 # Levels are added until a slice is no wider than this.
@@ -56,7 +57,7 @@ def _multiscales(volume: Description) -> list[dict[str, Any]]:
 
 
 class OmeZarrFormat(Format):
-    is_folder = True
+    is_folder, is_compressed = True, False
 
     def space(self, volume: Description) -> int:
         check_is_image_stack(volume, "an OME-Zarr")
@@ -64,18 +65,17 @@ class OmeZarrFormat(Format):
         return sum(z * round_up(y * x * volume.dtype.itemsize) for z, y, x in shapes) + MIB
 
     def lay_out(self, path: Path, volume: Description) -> None:
-        import zarr
-
         path.mkdir()
         # The record comes first: it is what shows that the other files are this program's.
         self.amend(path, volume)
+        codec: Any = {"name": "blosc", "configuration": blosc.settings(volume.dtype)}
         for number, level in enumerate(self.places(path, volume).levels()):
             array = zarr.create_array(
                 {},
                 shape=level.shape,
                 chunks=(1, *level.shape[1:]),
                 dtype=level.dtype,
-                compressors=self._compressors(level.dtype),
+                compressors=[codec] if self.is_compressed else [],
                 chunk_key_encoding={"name": "default", "separator": "."},
                 dimension_names=tuple("zyx"),
             )
@@ -86,14 +86,12 @@ class OmeZarrFormat(Format):
                 reserve(each, level.slice_bytes)
             sync(folder)
 
-    def _compressors(self, dtype: np.dtype) -> list[Any]:
-        return []
-
     def places(self, path: Path, volume: Description) -> SliceMap:
         places = None
         for level, shape in reversed(list(enumerate(_level_shapes(volume.shape)))):
             paths = (path / name for name in _chunk_names(level, shape[0]))
-            places = dataclasses.replace(file_per_slice(paths, shape, volume.dtype), coarser=places)
+            own = file_per_slice(paths, shape, volume.dtype)
+            places = dataclasses.replace(own, coarser=places, is_compressed=self.is_compressed)
         assert places
         return places
 
@@ -118,25 +116,17 @@ class OmeZarrFormat(Format):
 class BloscZarrFormat(OmeZarrFormat):
     """A chunk's file exists only once it is whole."""
 
+    is_compressed = True
+
     def space(self, volume: Description) -> int:
         """What it takes at worst, when nothing in it compresses."""
         plain = super().space(volume)
         if volume.slice_bytes > blosc.LARGEST:
             raise InputError(
-                f"`compress=True` takes slices of up to {format_size(blosc.LARGEST)}, and these have "
-                f"{format_size(volume.slice_bytes)}"
+                f"`compress=True` takes slices of up to {format_size(blosc.LARGEST)}, and "
+                f"these have {format_size(volume.slice_bytes)}"
             )
         return plain + BLOCK * volume.shape[0] * len(_level_shapes(volume.shape))
-
-    def _compressors(self, dtype: np.dtype) -> list[Any]:
-        return [{"name": "blosc", "configuration": blosc.settings(dtype)}]
-
-    def places(self, path: Path, volume: Description) -> SliceMap:
-        places = None
-        for level in reversed(super().places(path, volume).levels()):
-            places = dataclasses.replace(level, coarser=places, is_compressed=True)
-        assert places
-        return places
 
     def holds(self, places: SliceMap, indices: Iterable[int]) -> bool:
         folder = places.paths[0].parent

@@ -1,8 +1,6 @@
 """The results of small reads of compressed arrays, kept in host memory for sliders and sweeps."""
 
 import itertools
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import closing
 
@@ -13,6 +11,7 @@ from gdsbatch.formats.selection import Selection
 from gdsbatch.read.cache.tiles import identity
 from gdsbatch.runtime.cache_settings import memory_limit
 from gdsbatch.runtime.device import Array, Device, to_numpy
+from gdsbatch.runtime.lru import LruCache
 
 # A stream is small if it has at most so many keys, and takes at most this share of the limit.
 _MOST_KEYS, _SHARE = 1024, 4
@@ -24,9 +23,7 @@ Read = Callable[[Iterable[Selection]], Generator[Array, None, None]]
 
 class Recent:
     def __init__(self) -> None:
-        self.nbytes = 0
-        self._kept: OrderedDict[Hashable, tuple[np.ndarray, int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._kept: LruCache[np.ndarray] = LruCache()
 
     def stream(
         self, layout: Layout, device: Device, selections: Iterable[Selection], read: Read
@@ -40,7 +37,7 @@ class Recent:
                 yield from read(itertools.chain(head, selections))
                 return
         keys = [(identity(layout), each.shape, *(axis.key for axis in each.axes)) for each in head]
-        kept = list(map(self._get, keys))
+        kept = list(map(self._kept.get, keys))
         missing = (each for each, values in zip(head, kept, strict=True) if values is None)
         with closing(read(missing)) as fresh:
             for key, values in zip(keys, kept, strict=True):
@@ -51,21 +48,10 @@ class Recent:
                         array = device.put(values) if device.is_gpu else values.copy()
                     yield array
 
-    def _get(self, key: Hashable) -> np.ndarray | None:
-        with self._lock:
-            if key not in self._kept:
-                return None
-            self._kept.move_to_end(key)
-            return self._kept[key][0]
-
     def _keep(self, key: tuple[Hashable, ...], array: Array, limit: int) -> Array:
         values = array.copy() if isinstance(array, np.ndarray) else to_numpy(array)
         size = values.nbytes + _BOOKKEEPING + len(repr(key))
-        with self._lock:
-            self.nbytes += size - self._kept.pop(key, (None, 0))[1]
-            self._kept[key] = values, size
-            while self.nbytes > limit:
-                self.nbytes -= self._kept.popitem(last=False)[1][1]
+        self._kept.put(key, values, limit=limit, size=size)
         return array
 
 

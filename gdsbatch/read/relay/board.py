@@ -54,14 +54,8 @@ class Board:
         self._seen = np.empty(capacity, np.uint32)
 
     def clear(self) -> None:
-        for words in (
-            self.posted,
-            self._given,
-            self._seen,
-            self.answers,
-            self.turns,
-            self.counters,
-        ):
+        on_host = self.posted, self._given, self._seen
+        for words in (*on_host, self.answers, self.turns, self.counters):
             words.fill(0)
 
     def argument(self) -> np.ndarray:

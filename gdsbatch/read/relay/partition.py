@@ -7,7 +7,6 @@ all but the smallest group of multiprocessors.
 
 import functools
 from collections.abc import Sequence
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +14,9 @@ from gdsbatch.read.relay.board import Board
 from gdsbatch.runtime.device import Device
 from gdsbatch.runtime.driver import install_advice
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.lazy import lazy_module
+
+cuda = lazy_module("cuda.bindings.driver")
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -27,7 +29,6 @@ def _checked(returned: tuple[Any, ...]) -> Any:
 @functools.cache
 def confined_stream(device: Device) -> Any:
     try:
-        cuda = import_module("cuda.bindings.driver")
         card = _checked(cuda.cuDeviceGet(device.index))
         kind = cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
         whole = _checked(cuda.cuDeviceGetDevResource(card, kind))

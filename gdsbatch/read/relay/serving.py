@@ -1,30 +1,26 @@
 """`gdsbatch.open_queue`: running kernels, and relaying the reads that they ask for."""
 
 import gc
-import os
 import threading
 import time
 import weakref
 from collections.abc import Sequence
-from numbers import Integral, Real
-from pathlib import Path
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
 from gdsbatch.read.coalesce import Requests
 from gdsbatch.read.counts import Counts
-from gdsbatch.read.fetcher import Fetcher, staging_for
-from gdsbatch.read.ranges import fetch_to, is_fillable, is_outside, outside_error, regular_file
+from gdsbatch.read.fetcher import Fetcher
+from gdsbatch.read.ranges import fetch_to, is_fillable, is_outside, outside_error
 from gdsbatch.read.relay.board import Board, Posts, Status
 from gdsbatch.read.relay.partition import GpuLaunch, confined_stream
 from gdsbatch.read.relay.requester_cpu import ThreadLaunch
-from gdsbatch.runtime.device import Device, address_of, choose_device, device_of
+from gdsbatch.runtime.device import Device, address_of, device_of
 from gdsbatch.runtime.errors import InputError, StorageError
 from gdsbatch.runtime.files import File
-from gdsbatch.runtime.sizes import GIB, limit_too_small
 
-_MOST_CAPACITY, _LONGEST_TIMEOUT = 1 << 22, 3600
 _IDLE_SECONDS = 20e-6
 
 
@@ -35,6 +31,9 @@ class RequestQueue:
         self._file, self._board, self._fetcher = file, board, fetcher
         self._running = threading.Lock()
         self._close = weakref.finalize(self, fetcher.close)
+        if board.device.is_gpu:
+            confined_stream(board.device)
+            _warm_up(fetcher, file)
 
     @property
     def device(self) -> str:
@@ -162,45 +161,9 @@ def _check_launch(device: Device, kernel: Any, grid: Any, block: Any) -> None:
         raise InputError(f"on {device}, a kernel must be {kind}, not {kernel!r}")
 
 
-def open_queue(
-    path: str | os.PathLike[str],
-    *,
-    capacity: int = 1 << 16,
-    timeout: float = 30.0,
-    device: str = "auto",
-    engine: str = "auto",
-    memory_limit: int | str | None = None,
-) -> RequestQueue:
-    """Open any file for kernels to read from, through the header in `get_include()`.
-
-    At most `capacity` requests may be out at once, and none is waited for over `timeout` seconds.
-    """
-    if not isinstance(capacity, Integral) or not 1 <= int(capacity) <= _MOST_CAPACITY:
-        raise InputError(f"capacity must be from 1 to {_MOST_CAPACITY}, not {capacity!r}")
-    if not isinstance(timeout, Real) or not 0 < float(timeout) <= _LONGEST_TIMEOUT:
-        raise InputError(f"timeout must be over 0 and up to {_LONGEST_TIMEOUT} s, not {timeout!r}")
-    file, chosen = regular_file(path), choose_device(device)
-    limit, slots = chosen.memory_limit(memory_limit), int(capacity) * Board.SLOT_BYTES
-    size, count = staging_for(min(limit, GIB))
-    if slots + size * count > limit:
-        raise limit_too_small(limit, 1.1 * slots + size, f"a queue of {capacity} requests")
-    with chosen.current():
-        board = Board(chosen, int(capacity), float(timeout))
-        queue = RequestQueue(file, board, fetcher := Fetcher([file], chosen, engine, size, count))
-        if chosen.is_gpu:
-            confined_stream(chosen)
-            _rehearse(fetcher, file)
-    return queue
-
-
-def _rehearse(fetcher: Fetcher, file: File) -> None:
+def _warm_up(fetcher: Fetcher, file: File) -> None:
     """Loading a module or registering memory would wait for a running kernel, so it is done now."""
     fetcher.warm_up(file)
     byte, first = fetcher.device.xp.empty(1, np.uint8), np.zeros(min(file.size, 1), np.int64)
     fetch_to(fetcher, Requests(first, first, first + 1), first + address_of(byte))
     fetcher.tally.counts = Counts()
-
-
-def get_include() -> str:
-    """The folder of `gdsbatch.cuh`, for a compiler's `-I`."""
-    return str(Path(__file__).parent / "include")

@@ -1,5 +1,6 @@
 """Engines: how bytes move between a file and a buffer, and the choice among them."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from gdsbatch.transport.engines.kvikio import KvikioEngine
 from gdsbatch.transport.engines.posix import PosixEngine
 from gdsbatch.transport.gds import direct_engines
 
+log = logging.getLogger(__name__)
+
 ENGINES: dict[str, Callable[[], Engine]] = {
     "cufile": CufileEngine,
     "kvikio": KvikioEngine,
@@ -21,7 +24,11 @@ ENGINES: dict[str, Callable[[], Engine]] = {
 def choose_engine(name: str, device: Device, path: Path) -> str:
     """`auto` is true GDS where the mount has it. Elsewhere the others gain nothing on posix."""
     if name == "auto":
-        return next(iter(direct_engines(device, path) or ()), "posix")
-    if name not in ENGINES:
+        direct = direct_engines(device, path)
+        name, why = (direct[0], "GDS is direct") if direct else ("posix", "no direct GDS was found")
+    elif name in ENGINES:
+        why = "it was asked for"
+    else:
         raise InputError(f"`engine=` must be auto, {', '.join(ENGINES)}, not {name!r}")
+    log.info("%s engine for %s on %s, because %s", name, path, device, why)
     return name

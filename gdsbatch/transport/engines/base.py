@@ -59,12 +59,15 @@ class Engine(Protocol):
 
     def close(self, handle: Any) -> None: ...
 
-    def register(self, buffer: Buffer) -> None: ...
+    def register(self, buffer: Buffer) -> None:
+        """Prepare a buffer for transfers. By default any memory will do as it is."""
 
-    def deregister(self, buffer: Buffer) -> None: ...
+    def deregister(self, buffer: Buffer) -> None:
+        """Undo `register`."""
 
     def room(self, in_flight: int) -> int:
         """How many more entries to submit now."""
+        return self.deepest - in_flight
 
     def submit(self, entries: list[Entry]) -> None:
         """Start entries. Each is later returned by `poll` exactly once, even if it cannot start."""
@@ -73,7 +76,10 @@ class Engine(Protocol):
         """The entries that have ended, waiting about this long for the first."""
 
     def cancel(self, entries: list[Entry]) -> None:
-        """Ask for entries to end early. Their buffers are in use until `poll` returns them."""
+        """Ask for entries to end early. Their buffers are in use until `poll` returns them.
+
+        By default this does nothing, since a system call or a KvikIO task cannot be taken back.
+        """
 
 
 def open_direct(path: Path, write: bool) -> int:

@@ -3,7 +3,6 @@
 import os
 import time
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +10,14 @@ import numpy as np
 
 from gdsbatch.runtime.driver import install_advice
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.lazy import lazy_module, load
 from gdsbatch.runtime.mounts import is_in_memory
 from gdsbatch.runtime.sizes import MIB
 from gdsbatch.transport.costs import CostModel
-from gdsbatch.transport.engines.base import Buffer, Completion, Entry, open_direct
+from gdsbatch.transport.engines.base import Buffer, Completion, Engine, Entry, open_direct
 from gdsbatch.transport.gds import has_dma_route
+
+bindings = lazy_module("cuda.bindings.cufile")
 
 MODULES = Path("/proc/modules")
 
@@ -40,7 +42,7 @@ def load_cufile() -> Any:
         )
     quieten_cufile()
     try:
-        library = import_module("cuda.bindings.cufile")
+        library = load(bindings)
         library.driver_open()
     except Exception as error:
         raise InputError(
@@ -64,7 +66,7 @@ class _Batch:
     parameters: np.ndarray | None = None
 
 
-class CufileEngine:
+class CufileEngine(Engine):
     name = "cufile"
     costs = CostModel(seconds_per_request=20e-6, bytes_per_second=3e9)
     # Compatibility mode has 64 bounce buffers for the whole process, and hangs when it runs out.

@@ -2,22 +2,26 @@
 
 import os
 import time
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from gdsbatch.runtime.driver import install_advice
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.lazy import lazy_module
 from gdsbatch.runtime.sizes import MIB
 from gdsbatch.transport.costs import CostModel
-from gdsbatch.transport.engines.base import Buffer, Completion, Entry
+from gdsbatch.transport.engines.base import Buffer, Completion, Engine, Entry
 from gdsbatch.transport.engines.cufile import MODULES, quieten_cufile
+
+kvikio = lazy_module("kvikio")
+buffers = lazy_module("kvikio.buffer")
+defaults = lazy_module("kvikio.defaults")
 
 _THREADS = 16
 _POLL_INTERVAL = 100e-6
 
 
-class KvikioEngine:
+class KvikioEngine(Engine):
     name = "kvikio"
     costs = CostModel(seconds_per_request=60e-6, bytes_per_second=3e9)
     depth = deepest = 2 * _THREADS
@@ -26,23 +30,22 @@ class KvikioEngine:
     def __init__(self) -> None:
         quieten_cufile()
         try:
-            self._library = import_module("kvikio")
-            defaults = import_module("kvikio.defaults")
             # Its default is one thread. A number that the user chose stands.
             if defaults.get("num_threads") == 1 and "KVIKIO_NTHREADS" not in os.environ:
                 defaults.set("num_threads", _THREADS)
             if not MODULES.exists():
-                defaults.set("compat_mode", self._library.CompatMode.ON)
+                defaults.set("compat_mode", kvikio.CompatMode.ON)
         except Exception as error:
             raise InputError(
-                f'the kvikio engine cannot run ({error}). {install_advice()}, or use `engine="posix"`'
+                f"the kvikio engine cannot run ({error}). {install_advice()}, "
+                'or use `engine="posix"`'
             ) from error
         self._futures: dict[Entry, Any] = {}
         self._refused: list[Completion] = []
 
     def open(self, path: Path, write: bool, aligned: bool) -> Any:
         try:
-            return self._library.CuFile(path, "r+" if write else "r")
+            return kvikio.CuFile(path, "r+" if write else "r")
         except RuntimeError as error:
             raise InputError(
                 f'KvikIO cannot open {path} ({error}). Use `engine="posix"`'
@@ -53,14 +56,11 @@ class KvikioEngine:
 
     def register(self, buffer: Buffer) -> None:
         if buffer.device.is_gpu:
-            import_module("kvikio.buffer").memory_register(buffer.array)
+            buffers.memory_register(buffer.array)
 
     def deregister(self, buffer: Buffer) -> None:
         if buffer.device.is_gpu:
-            import_module("kvikio.buffer").memory_deregister(buffer.array)
-
-    def room(self, in_flight: int) -> int:
-        return self.deepest - in_flight
+            buffers.memory_deregister(buffer.array)
 
     def submit(self, entries: list[Entry]) -> None:
         for entry in entries:
@@ -91,6 +91,3 @@ class KvikioEngine:
             if ended or time.monotonic() >= deadline:
                 return ended
             time.sleep(_POLL_INTERVAL)
-
-    def cancel(self, entries: list[Entry]) -> None:
-        """KvikIO cannot take a task back."""

@@ -23,7 +23,7 @@ from gdsbatch.runtime.mounts import is_in_memory, kind_of
 from gdsbatch.runtime.sizes import BLOCK, MIB
 from gdsbatch.transport.costs import CostModel
 from gdsbatch.transport.engines import aio
-from gdsbatch.transport.engines.base import Buffer, Completion, Entry, open_direct
+from gdsbatch.transport.engines.base import Buffer, Completion, Engine, Entry, open_direct
 
 # With the extra block, a slice's header does not take a turn of its own.
 _BOUNCE = 4 * MIB + BLOCK
@@ -34,7 +34,7 @@ _CACHE_SAMPLES = 12
 _RWF_NOWAIT = 8
 
 
-class PosixEngine:
+class PosixEngine(Engine):
     name = "posix"
     costs = CostModel(seconds_per_request=20e-6, bytes_per_second=3e9)
     depth, deepest = 48, 128
@@ -58,15 +58,6 @@ class PosixEngine:
     def close(self, handle: int) -> None:
         self._quick.discard(handle)
         os.close(handle)
-
-    def register(self, buffer: Buffer) -> None:
-        """Any memory will do as it is."""
-
-    def deregister(self, buffer: Buffer) -> None:
-        """Nothing was registered."""
-
-    def room(self, in_flight: int) -> int:
-        return self.deepest - in_flight
 
     def submit(self, entries: list[Entry]) -> None:
         runs = self._in_runs(entries)
@@ -99,9 +90,6 @@ class PosixEngine:
                 ended.append(self._ended.get_nowait())
         self._busy -= len(ended)
         return [completion for run in ended for completion in run]
-
-    def cancel(self, entries: list[Entry]) -> None:
-        """Every run has a thread, and a system call cannot be taken back."""
 
     def _serve(self) -> None:
         worker = _Worker()

@@ -1,6 +1,7 @@
 """What every writer does: run stores in threads, and say which slices have become durable."""
 
 import errno
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from gdsbatch.runtime.sizes import BLOCK, MIB, round_up
 from gdsbatch.transport.engines.base import Buffer
 from gdsbatch.transport.queue import Client, Transfer
 from gdsbatch.transport.staging import Staging
+
+log = logging.getLogger(__name__)
 
 # Enough to keep storage busy, and little enough that a job can stop quickly.
 MOST_STAGING = 256 * MIB
@@ -59,7 +62,7 @@ class Writer:
     def __init__(
         self, client: Client, device: Device, size: int, count: int, share: Share | None
     ) -> None:
-        self.bytes_written = 0
+        self.bytes_written, self._device = 0, device
         self.edges: list[Edge] = []
         self.engine, self._client, self._share = client.engine, client, share
         self._staging = Staging(self.engine, device, size, count)
@@ -70,6 +73,7 @@ class Writer:
         self._syncing = threading.Lock()
         self._error: BaseException | None = None
         self._can_sync = True
+        log.info("writing through %d staging buffers of %d bytes on %s", count, size, device)
 
     def write(self, first: int, slices: Array) -> None:
         """Snapshot contiguous slices of the output's type, in the order of the current stream."""
@@ -89,7 +93,7 @@ class Writer:
 
         Any thread may call it while another writes.
         """
-        with self._syncing:
+        with self._syncing, self._device.nvtx_range("gdsbatch: flush"):
             ended: list[Handed] = []
             while self._unsynced and all(
                 store.done() and not store.exception() for store in self._unsynced[0].stores
@@ -134,7 +138,7 @@ class Writer:
             filled()
             if self._error:
                 raise self._error
-            with self._permitted():
+            with self._permitted(), buffer.device.nvtx_range("gdsbatch: write a buffer"):
                 store()
         except BaseException as error:
             self._error = self._error or error

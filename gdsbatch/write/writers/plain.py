@@ -69,12 +69,7 @@ class PlainWriter(Writer):
     """Slices go as they are, from the device's memory."""
 
     def __init__(
-        self,
-        places: SliceMap,
-        device: Device,
-        engine: str,
-        staging: int,
-        share: Share | None = None,
+        self, places: SliceMap, device: Device, engine: str, staging: int, share: Share | None
     ) -> None:
         staging = min(staging, MOST_STAGING)
         whole = places.shape[0] * (round_up(places.slice_bytes) + 2 * BLOCK)
@@ -92,10 +87,9 @@ class PlainWriter(Writer):
             self._shared_blocks = {
                 (int(places.offsets[0]) + end * places.slice_bytes) // BLOCK for end in ends
             }
+        header = np.frombuffer(places.header, np.uint8)
         with device.current():
-            self._header = (
-                device.put(np.frombuffer(places.header, np.uint8)) if places.header else None
-            )
+            self._header = device.put(header) if places.header else None
 
     def _stage(self, handed: Handed, slices: Array) -> None:
         load = None

@@ -211,7 +211,7 @@ def test_zarr(tmp_path, device, kind):
     zarr.create_array(tmp_path / "a.zarr", name="scan/views", data=values, **options)
     check(tmp_path / "a.zarr", values, device=device)
     check(tmp_path / "a.zarr/scan/views", values, device=device)
-    with pytest.raises(InputError, match=r"--dataset: scan/views \(12, 37, 50\)"):
+    with pytest.raises(InputError, match=r"`dataset=`: scan/views \(12, 37, 50\)"):
         gdsbatch.open(tmp_path / "a.zarr", "frames")
 
 

@@ -216,7 +216,7 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
         ("cut.h5", None, "incomplete"),
         ("words.h5", None, "only numbers"),
         ("filter.h5", None, "filter 308"),
-        ("a.h5", "/other", r"--dataset: /data \(50, 500\)"),
+        ("a.h5", "/other", r"`dataset=`: /data \(50, 500\)"),
     ]:
         with pytest.raises(InputError, match=f"{name}.*{message}"):
             gdsbatch.open(tmp_path / name, dataset)
@@ -233,7 +233,7 @@ def test_a_limit_too_small_names_one_that_works(tmp_path, device):
         pytest.raises(InputError) as refusal,
     ):
         array[...]
-    needed = str(refusal.value).split("--memory-limit ")[1].split()[0]
+    needed = str(refusal.value).split('"')[1]
     with gdsbatch.open(path, device=device, memory_limit=needed) as array:
         np.testing.assert_array_equal(to_numpy(array[...]), values)
 

@@ -138,7 +138,7 @@ def test_bad_arguments_and_assignments_are_refused(tmp_path):
 def test_an_existing_output_survives_until_its_replacement_is_whole(tmp_path, name):
     path, old = tmp_path / name, noise((4, 5, 6))
     write(path, old)
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="`overwrite=True`"):
         write(path, old + 1)
     with (
         pytest.raises(KeyboardInterrupt),
