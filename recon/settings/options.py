@@ -25,8 +25,11 @@ RESOURCES, WORKERS = "Resources", "Workers"
 SCAN_GROUPS = (INPUT, FLATS, ANGLES, INPUT_SELECTION, GEOMETRY)
 IMAGE_GROUPS = (*SCAN_GROUPS, OUTPUT_SELECTION, METHOD, CORRECTIONS)
 ALL_GROUPS = (JOB, *IMAGE_GROUPS, OUTPUT, RESOURCES, WORKERS)
+# What is taken for finding the centre, and for images that are not stored as a volume.
+CENTER_OPTIONS = (*SCAN_GROUPS, RESOURCES, "verbose")
+IMAGE_OPTIONS = (*IMAGE_GROUPS, RESOURCES, "verbose")
 
-# Options that replace the weaker ones that they contradict.
+# Giving one of these drops the options that it contradicts from any source of lower priority.
 _DISPLACES = {
     "flats": ("flat_value", "flats_after"),
     "flat_value": ("flats", "flats_after"),
@@ -46,6 +49,7 @@ class Spec(NamedTuple):
     # Empty for a switch, which takes no value.
     metavar: str
     help: str
+    choices: tuple[str, ...] = ()
 
 
 def _option(
@@ -59,17 +63,20 @@ def _switch(group: str, help: str) -> Any:
 
 
 def _choice(group: str, names: tuple[str, ...], help: str, *, defaults: bool = True) -> Any:
-    default = names[0] if defaults else None
-    return _option(group, parsing.choice(*names), "|".join(names), help, default)
+    spec = Spec(group, parsing.choice(*names), "|".join(names), help, names)
+    return field(default=names[0] if defaults else None, metadata={"spec": spec})
 
 
 @dataclass(frozen=True)
 class Options:
+    """Parsed values. After changing an option here, run `python .ci/write_keywords.py`."""
+
     overwrite: bool = _switch(JOB, "Replace an existing output, once the new one is whole.")
     restart: bool = _switch(JOB, "Discard an unfinished output instead of resuming it.")
     dry_run: bool = _switch(JOB, "Check and plan the job, but reconstruct and write nothing.")
     strict: bool = _switch(JOB, "Fail on any warning.")
     quiet: bool = _switch(JOB, "Show no progress and no summary.")
+    verbose: bool = _switch(JOB, "Log the route, the plan and each read to standard error.")
 
     dataset: str | None = _option(INPUT, str, "PATH", "The projections' HDF5 or Zarr dataset.")
     axes: tuple[str, ...] | None = _option(
@@ -95,7 +102,7 @@ class Options:
         FLATS, parsing.frames, "PATH", "Flats from after the scan, to interpolate towards."
     )
     darks: tuple[Any, ...] | None = _option(
-        FLATS, parsing.frames, "PATH", "Dark frames, likewise (repeatable)."
+        FLATS, parsing.frames, "PATH", "Dark frames, in the same forms as flats (repeatable)."
     )
     flat_value: float | None = _option(FLATS, parsing.number, "N", "One flat level for all pixels.")
     dark_value: float | None = _option(FLATS, parsing.number, "N", "One dark level for all pixels.")
@@ -240,6 +247,7 @@ class Options:
 
 
 def recorded(value: Any) -> Any:
+    """A parsed value as JSON."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, os.PathLike):
@@ -251,9 +259,10 @@ def recorded(value: Any) -> Any:
     return "(an array)"
 
 
-def specs(groups: tuple[str, ...]) -> dict[str, Spec]:
+def specs(wanted: tuple[str, ...]) -> dict[str, Spec]:
+    """The options that have one of these names, or are in one of these groups."""
     every = {each.name: each.metadata["spec"] for each in fields(Options)}
-    return {name: spec for name, spec in every.items() if spec.group in groups}
+    return {name: spec for name, spec in every.items() if spec.group in wanted or name in wanted}
 
 
 def flag(name: str) -> str:
@@ -261,6 +270,7 @@ def flag(name: str) -> str:
 
 
 def overridden(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of both, where `strong` wins any conflict."""
     displaced = {old for name in strong for old in _DISPLACES.get(name, ())}
     return {name: value for name, value in weak.items() if name not in displaced} | dict(strong)
 
