@@ -10,7 +10,7 @@ from pathlib import Path
 from recon.settings import options
 
 TARGET = Path(options.__file__).with_name("keywords.py")
-_HEAD = '''"""The options as typed keywords. Do not edit: .ci/write_keywords.py generates this file."""
+_HEAD = '''"""The options as typed keywords. Do not edit: .ci/write_keywords.py writes it."""
 
 import os
 from collections.abc import Sequence
@@ -50,6 +50,7 @@ def _accepted(parsed: object, spec: options.Spec) -> str:
         return f"Literal{list(spec.choices)} | None".replace("'", '"')
     text = re.sub(r"tuple\[(\w+).*\]", r"Sequence[\1]", text.removesuffix(" | None"))
     more = ["bool"] if spec.parse is options.parsing.automatic_switch else ["str"]
+    more = ["Span"] if "[slice" in text else more
     kinds = [text.replace("slice", "Span"), *more * (text not in ("bool", "slice")), "None"]
     return " | ".join(dict.fromkeys(kinds))
 

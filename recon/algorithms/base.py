@@ -4,10 +4,8 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from gdsbatch.toolkit import Array, Device
-from recon.algorithms.filter import Method, RowFilter
+from recon.algorithms.filter import FilterSettings, RowFilter
 from recon.geometry.geometry import Geometry
-
-__all__ = ["Algorithm", "Method", "Sizes"]
 
 
 class Sizes(NamedTuple):
@@ -19,17 +17,21 @@ class Sizes(NamedTuple):
 
 
 class Algorithm(ABC):
-    """Making one allocates nothing. After `allocate`, blocks are added in the order of their rows,
-    and a slab can be projected as soon as its last row is in.
+    """Turns blocks of detector rows into slabs of the volume.
+
+    Creating one allocates nothing, so the planner can ask it for `memory`. After `allocate`, blocks
+    are added in the order of their rows, and a slab can be projected once its last row is in.
     """
 
     name: str
     # The most rows in a block that it can use.
     largest_block: int
+    # Slabs are fastest when they begin and end at multiples of this many slices.
+    tile_depth: int
 
-    def __init__(self, geometry: Geometry, device: Device, method: Method) -> None:
+    def __init__(self, geometry: Geometry, device: Device, settings: FilterSettings) -> None:
         self.geometry, self.device = geometry, device
-        self.filter = RowFilter(geometry, device, method)
+        self.filter = RowFilter(geometry, device, settings)
 
     @abstractmethod
     def memory(self, sizes: Sizes) -> int:
@@ -44,4 +46,4 @@ class Algorithm(ABC):
 
     @abstractmethod
     def project(self, slices: range, views: slice, out: Array) -> None:
-        """Back-project into `out`. Views that do not start at 0 add to what is there."""
+        """Back-project into `out`. A later group of views adds to what earlier ones left there."""

@@ -2,19 +2,23 @@
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, blocks_for, cpu_count, in_threads, launch
+from gdsbatch.toolkit import Array, Kernel, blocks_for, cpu_count, in_threads, lazy_module
 from recon.algorithms.base import Algorithm, Sizes
+
+_BACK_PROJECT = Kernel(__file__, "direct.cu", "back_project")
+_cpu = lazy_module("recon.algorithms.direct_cpu")
 
 
 class Direct(Algorithm):
     name = "direct"
     # The slices that the kernels interleave.
     largest_block = 8
+    tile_depth = 16
 
     def memory(self, sizes: Sizes) -> int:
         filtered = 4 * sizes.views * len(self.filter.columns) * self.largest_block
         # Each CPU thread sums 8 rows of voxels, in 16 floats each.
-        sums = 0 if self.device.is_gpu else cpu_count() * 576 * self.geometry.slice_shape[1]
+        sums = 0 if self.device.is_gpu else cpu_count() * 576 * self.geometry.grid.slice_shape[1]
         return self.filter.memory(sizes.views, sizes.block) + filtered + sums + 24 * sizes.views
 
     def allocate(self, sizes: Sizes) -> None:
@@ -23,7 +27,7 @@ class Direct(Algorithm):
         groups = 2 if self.device.is_gpu else 1
         shape = sizes.views, groups, len(self.filter.columns), self.largest_block // groups // 2, 2
         self._filtered = self.device.xp.zeros(shape, np.float32)
-        (ys, xs), (by_x, by_y, _, start) = self.geometry.region, self.geometry.matrices[:, 0].T
+        (ys, xs), (by_x, by_y, _, start) = self.geometry.grid.region, self.geometry.matrices[:, 0].T
         corner = start + by_x * xs.start + by_y * ys.start - self.filter.columns[0]
         self._lines = self.device.put(np.stack([by_x, by_y, corner], axis=1))
 
@@ -34,12 +38,13 @@ class Direct(Algorithm):
 
     def project(self, slices: range, views: slice, out: Array) -> None:
         count, groups, width = self._filtered.shape[:3]
-        arrays = self._filtered.reshape(count, groups * width, -1), out, self._lines
+        filtered = self._filtered.reshape(count, groups * width, -1)
+        depth, height, breadth = out.shape
         if self.device.is_gpu:
-            grid = blocks_for(out.shape[2], 32), blocks_for(out.shape[1], 32)
-            kernel = "direct.cu:back_project"
-            launch(__package__, kernel, grid, (256,), *arrays, count, width, *out.shape)
+            _BACK_PROJECT.launch(
+                (blocks_for(breadth, 32), blocks_for(height, 32)), (256,), filtered=filtered,
+                volume=out, lines=self._lines, views=count, width=width, slices=depth,
+                height=height, breadth=breadth,
+            )  # fmt: skip
         else:
-            from recon.algorithms.direct_cpu import back_project
-
-            in_threads(back_project, out.shape[1], *arrays)
+            in_threads(_cpu.back_project, height, filtered, out, self._lines)

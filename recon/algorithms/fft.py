@@ -1,19 +1,20 @@
 """Complex transforms in place, with a work area of known size."""
 
 import math
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from gdsbatch.toolkit import MIB, Array, Device, cpu_count, round_up
+from gdsbatch.toolkit import MIB, Array, Device, cpu_count, lazy_module, round_up
+
+cufft, scipy_fft = lazy_module("cupy.cuda.cufft"), lazy_module("scipy.fft")
 
 # cuFFT's work area can be as large as what one call transforms.
 _PER_CALL = 96 * MIB
 
 
 def fast_length(least: int, multiple: int = 2) -> int:
-    """The shortest such multiple with no prime factor above 5."""
+    """The first multiple of `multiple` from `least` on that has no prime factor above 5."""
     length = round_up(least, multiple)
     while pow(30, 64, length):
         length += multiple
@@ -21,6 +22,7 @@ def fast_length(least: int, multiple: int = 2) -> int:
 
 
 def _split(count: int, shape: tuple[int, ...]) -> tuple[int, int]:
+    """The number of library calls for `count` transforms, and the transforms in each."""
     calls = min(math.ceil(count * math.prod(shape) * 8 / _PER_CALL), count)
     return calls, math.ceil(count / calls)
 
@@ -39,7 +41,6 @@ class Workspace:
         self._plan: Any = None
         if device.is_gpu:
             # CuPy's own transforms copy any view, so its plans are used directly.
-            self._cufft = cufft = import_module("cupy.cuda.cufft")
             if len(shape) == 1:
                 self._plan = cufft.Plan1d(shape[0], cufft.CUFFT_C2C, self._batch)
             else:
@@ -50,14 +51,16 @@ class Workspace:
 
     def transform(self, count: int, inverse: bool = False) -> None:
         if self._plan is None:
-            fft, part = import_module("scipy.fft"), self.array[:count]
-            function, norm = (fft.ifftn, "forward") if inverse else (fft.fftn, "backward")
+            part = self.array[:count]
+            function, norm = (
+                (scipy_fft.ifftn, "forward") if inverse else (scipy_fft.fftn, "backward")
+            )
             axes = range(1, part.ndim)
             result = function(part, axes=axes, norm=norm, overwrite_x=True, workers=cpu_count())
             if not np.may_share_memory(result, part):
                 part[...] = result
             return
-        direction = self._cufft.CUFFT_INVERSE if inverse else self._cufft.CUFFT_FORWARD
+        direction = cufft.CUFFT_INVERSE if inverse else cufft.CUFFT_FORWARD
         for first in range(0, count, self._batch):
             part = self.array[first : first + self._batch]
             self._plan.fft(part, part, direction)

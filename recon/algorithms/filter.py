@@ -1,13 +1,17 @@
 """Weighting and ramp-filtering detector rows, two to each complex transform."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, Device, in_threads, launch
+from gdsbatch.toolkit import Array, Device, Kernel, in_threads, lazy_module
 from recon.algorithms.fft import Workspace, fast_length
 from recon.geometry.geometry import Geometry
+
+_PACK = Kernel(__file__, "pack.cu", "pack")
+_cpu = lazy_module("recon.algorithms.pack_cpu")
 
 
 def _parzen(frequency: np.ndarray) -> np.ndarray:
@@ -15,7 +19,7 @@ def _parzen(frequency: np.ndarray) -> np.ndarray:
     return np.where(q <= 0.5, 1 - 6 * q**2 * (1 - q), 2 * (1 - q) ** 3)
 
 
-# Each of frequency in cycles per pixel. All are 1 at zero, so that none changes a region's mean.
+# Functions of frequency in cycles per pixel. All are 1 at zero, so none changes a region's mean.
 WINDOWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ramp": np.ones_like,
     "shepp-logan": np.sinc,
@@ -26,7 +30,7 @@ WINDOWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-class Method(NamedTuple):
+class FilterSettings(NamedTuple):
     window: str
     # Rows are extended with their edge values by this fraction of their width on each side.
     pad: float
@@ -41,26 +45,24 @@ def _ramp_taps(lags: np.ndarray) -> np.ndarray:
 class RowFilter:
     """Filters rows over `geometry.filtered_columns`, exactly as a linear convolution would.
 
-    The transform is only as long as the lags between measured and wanted columns require. The
-    padding would not fit in it, so each edge's padding is replaced by the periodic line that
-    filters to the same values.
+    The FFT is only as long as the largest distance between a measured and a wanted column requires,
+    so the padding of a row does not fit in it. But padding is a constant at each edge. In its place
+    we add, for each edge, a fixed periodic line that filters to the same values.
     """
 
-    def __init__(self, geometry: Geometry, device: Device, method: Method) -> None:
-        self._geometry, self._device, self._method = geometry, device, method
+    def __init__(self, geometry: Geometry, device: Device, settings: FilterSettings) -> None:
+        self._geometry, self._device, self._settings = geometry, device, settings
         self.columns = geometry.filtered_columns
         longest_lag = max(self.columns[-1], geometry.columns - 1 - self.columns[0])
         self.length = fast_length(2 * longest_lag + 1, 64)
 
     def memory(self, views: int, rows: int) -> int:
-        geometry = self._geometry
-        weights = len(geometry.angles) * (geometry.columns if geometry.has_column_weights else 1)
         lines = Workspace.memory(self._device, (rows + 1) // 2 * views, (self.length,))
-        return lines + 4 * weights + 16 * self.length
+        return lines + 4 * math.prod(self._geometry.weights.shape) + 16 * self.length
 
     def allocate(self, views: int, rows: int) -> None:
         put = self._device.put
-        self._weights = put(self._geometry.ray_weights().astype(np.float32))
+        self._weights = put(self._geometry.weights.array().astype(np.float32))
         self._pads = put(np.ascontiguousarray(self._pad_lines().T, np.float32))
         self._response = put(self.response().astype(np.float32))
         self._lines = Workspace(self._device, (rows + 1) // 2 * views, (self.length,))
@@ -71,15 +73,15 @@ class RowFilter:
 
     def response(self) -> np.ndarray:
         """What to multiply spectra by, with the output's unit and the transform's scale."""
-        frequency, taps = np.fft.fftfreq(self.length), self._geometry.averaging_taps()
+        frequency, taps = np.fft.fftfreq(self.length), self._geometry.grid.averaging_taps()
         lags = np.arange(len(taps)) - len(taps) // 2
         average = np.cos(2 * np.pi * frequency[:, None] * lags) @ taps
-        window = WINDOWS[self._method.window](frequency)
+        window = WINDOWS[self._settings.window](frequency)
         return self._ramp() * window * average / (self.length * self._geometry.pixel)
 
     def _pad_lines(self) -> np.ndarray:
         width = self._geometry.columns
-        pad, spare = round(self._method.pad * width), (self.length - len(self.columns)) // 2
+        pad, spare = round(self._settings.pad * width), (self.length - len(self.columns)) // 2
         # The column of each index of a line, with the jump half way through the unused part.
         column = (np.arange(self.length) + spare) % self.length - spare + self.columns[0]
         reach = self.length + width + pad
@@ -97,14 +99,14 @@ class RowFilter:
         pairs, lead, weights = (rows + 1) // 2, -self.columns[0], self._weights[views]
         packed = self._lines.array[: pairs * count].reshape(pairs, count, self.length)
         if self._device.is_gpu:
-            arrays = block, packed, weights, self._pads
-            sizes = rows, columns, weights.shape[1], self.length, lead
-            launch(__package__, "pack.cu:pack", (count, pairs), (256,), *arrays, *sizes)
+            _PACK.launch(
+                (count, pairs), (256,), block=block, packed=packed, weights=weights,
+                pads=self._pads, rows=rows, columns=columns, weight_columns=weights.shape[1],
+                length=self.length, lead=lead,
+            )  # fmt: skip
         else:
-            from recon.algorithms.pack_cpu import pack
-
             parts = packed.view(np.float32).reshape(*packed.shape, 2)
-            in_threads(pack, count, block, parts, weights, self._pads, lead)
+            in_threads(_cpu.pack, count, block, parts, weights, self._pads, lead)
         self._lines.transform(pairs * count)
         return packed
 

@@ -8,15 +8,22 @@ import math
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, Device, cpu_count, in_threads, launch
-from recon.algorithms.base import Algorithm, Method, Sizes
+from gdsbatch.toolkit import Array, Device, Kernel, cpu_count, in_threads, lazy_module
+from recon.algorithms.base import Algorithm, Sizes
 from recon.algorithms.fft import Workspace, fast_length
+from recon.algorithms.filter import FilterSettings
 from recon.geometry.geometry import Geometry
 
-# The kernel's radius in grid points, as in kernels/fourier.cu, and its shape for this oversampling.
+_GRID_SPECTRA = Kernel(__file__, "fourier.cu", "grid_spectra")
+_CROP = Kernel(__file__, "fourier.cu", "crop")
+_cpu = lazy_module("recon.algorithms.fourier_cpu")
+
+# The gridding window's radius in grid points, as in fourier.cu, and its shape parameter.
 _RADIUS, _OVERSAMPLING = 3, 1.5
 _BETA = np.float32(0.97 * np.pi * 2 * _RADIUS * (1 - 0.5 / _OVERSAMPLING))
+# Within this many points of the origin, where all views cross, the kernel uses more threads.
 _CORE = 64
+# One view's line through the frequency grid: `Line` in fourier.cu.
 _LINE = np.dtype(
     [
         ("step_x", "f8"),
@@ -31,15 +38,15 @@ _LINE = np.dtype(
 
 class Fourier(Algorithm):
     name = "fourier"
-    largest_block = 16
+    largest_block = tile_depth = 16
 
-    def __init__(self, geometry: Geometry, device: Device, method: Method) -> None:
-        super().__init__(geometry, device, method)
-        self._size = fast_length(math.ceil(_OVERSAMPLING * geometry.size), 32)
+    def __init__(self, geometry: Geometry, device: Device, settings: FilterSettings) -> None:
+        super().__init__(geometry, device, settings)
+        self._size = fast_length(math.ceil(_OVERSAMPLING * geometry.grid.size), 32)
 
     def memory(self, sizes: Sizes) -> int:
         grids = Workspace.memory(self.device, (sizes.block + 1) // 2, (self._size, self._size))
-        tables = 4 * sum(self.geometry.slice_shape) + 128 * sizes.views
+        tables = 4 * sum(self.geometry.grid.slice_shape) + 128 * sizes.views
         # Each CPU thread spreads into a strip of 16 rows of 16 floats.
         strips = (
             0
@@ -53,28 +60,29 @@ class Fourier(Algorithm):
         geometry, put = self.geometry, self.device.put
         frequency = np.fft.fftfreq(self.filter.length)
         # sinc^2 is the response of the linear interpolation that back-projection would do.
-        shift = np.exp(2j * np.pi * frequency * (geometry.center - self.filter.columns[0]))
+        shift = np.exp(2j * np.pi * frequency * (geometry.circle.center - self.filter.columns[0]))
         response = self.filter.response() * np.sinc(frequency) ** 2 * shift
         self._response = put(response.astype(np.complex64))
         lines, before = self._lines_by_direction()
         self._lines = put(lines.view(np.uint8)) if self.device.is_gpu else lines
         self._before = put(before)
-        offsets = [np.array(part) - geometry.size // 2 for part in geometry.region]
-        gains = 1 / self._kernel_transform(np.arange(geometry.size // 2 + 1))
+        offsets = [np.array(part) - geometry.grid.size // 2 for part in geometry.grid.region]
+        gains = 1 / self._kernel_transform(np.arange(geometry.grid.size // 2 + 1))
         self._gains = [put(gains[np.abs(each)]) for each in offsets]
         self._corner = [int(each[0]) + self._size // 2 for each in offsets]
         self._grids = Workspace(self.device, (sizes.block + 1) // 2, (self._size, self._size))
 
     def _lines_by_direction(self) -> tuple[np.ndarray, np.ndarray]:
-        geometry = self.geometry
+        """The views' lines by direction, and how many come before each bin of directions."""
+        angles, size = self.geometry.circle.angles, self.geometry.grid.size
         # A slice's rows run down, against y.
-        direction = np.mod(-geometry.angles, np.pi)
+        direction = np.mod(-angles, np.pi)
         order = np.argsort(direction, kind="stable")
-        steps = np.stack([np.cos(geometry.angles), -np.sin(geometry.angles)])[:, order]
+        steps = np.stack([np.cos(angles), -np.sin(angles)])[:, order]
         lines = np.zeros(len(order), _LINE)
         lines["number"] = order
         # With an even size, voxel centres lie half a voxel from whole numbers.
-        half = geometry.size // 2 - (geometry.size - 1) / 2
+        half = size // 2 - (size - 1) / 2
         lines["phase"] = 2 * np.pi * half * steps.sum(axis=0) / self.filter.length
         steps *= self._size / self.filter.length
         lines["step_x"], lines["step_y"] = steps
@@ -85,7 +93,7 @@ class Fourier(Algorithm):
 
     @property
     def _bins(self) -> int:
-        return 4 * len(self.geometry.angles)
+        return 4 * len(self.geometry.path)
 
     def _kernel_transform(self, offsets: np.ndarray) -> np.ndarray:
         """The factor by which gridding has multiplied the image this far from its middle."""
@@ -100,25 +108,28 @@ class Fourier(Algorithm):
     def project(self, slices: range, views: slice, out: Array) -> None:
         pairs, count, length = self._spectra.shape
         grids, size = self._grids.array[:pairs], self._size
-        arrays = self._spectra, grids, self._response, self._lines
         if self.device.is_gpu:
             core = min(_CORE, size // 2)
-            blocks = (2 * core) ** 2 // 32 + size**2 // 256
-            sizes = pairs, count, length, self._bins, size, core
-            kernel = "fourier.cu:grid_spectra"
-            launch(__package__, kernel, (blocks,), (256,), *arrays, self._before, *sizes, _BETA)
+            _GRID_SPECTRA.launch(
+                ((2 * core) ** 2 // 32 + size**2 // 256,), (256,), spectra=self._spectra,
+                grids=grids, response=self._response, lines=self._lines, before=self._before,
+                pairs=pairs, views=count, length=length, bins=self._bins, grid_size=size,
+                core_size=core, beta=_BETA,
+            )  # fmt: skip
         else:
-            from recon.algorithms.fourier_cpu import STRIP, grid_spectra
-
-            in_threads(grid_spectra, size // STRIP, *arrays, _BETA)
+            arrays = self._spectra, grids, self._response, self._lines
+            in_threads(_cpu.grid_spectra, size // _cpu.STRIP, *arrays, _BETA)
         self._grids.transform(pairs, inverse=True)
         self._crop(grids, out)
 
     def _crop(self, grids: Array, out: Array) -> None:
         (top, left), (down, across) = self._corner, self._gains
         if self.device.is_gpu:
-            arguments = grids, out, down, across, self._size, top, left, *out.shape
-            launch(__package__, "fourier.cu:crop", (len(down), len(grids)), (256,), *arguments)
+            _CROP.launch(
+                (len(down), len(grids)), (256,), grids=grids, volume=out, down=down, across=across,
+                size=self._size, top=top, left=left, slices=len(out), height=len(down),
+                breadth=len(across),
+            )  # fmt: skip
             return
         images = grids[:, top : top + len(down), left : left + len(across)]
         np.multiply(images.real, across, out=out[0::2])

@@ -1,57 +1,80 @@
-"""The functions that users call."""
+"""The functions that reconstruct: `reconstruct`, `fbp` and `find_center`."""
 
-import functools
-import gc
 import os
-import sys
-import traceback
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 import numpy as np
 
 from gdsbatch import InputError
 from gdsbatch.toolkit import CPU, Array, device_of
+from recon.app.entry_points import ScanOrPath, entry_point
 from recon.jobs.cluster import connected
-from recon.jobs.resumable import Storing
-from recon.pipeline.job import Job
+from recon.jobs.resumable import ResumableRun
+from recon.pipeline.checks import check_finished
+from recon.pipeline.in_memory import reconstruct_in_memory
+from recon.pipeline.request import open_request
+from recon.pipeline.resolving import resolve
 from recon.pipeline.result import Result
+from recon.pipeline.streaming import to_device_array
 from recon.prepare.center import locate_center
+from recon.prepare.center_search import CenterEstimate
 from recon.prepare.steps import Step
 from recon.scans.scan import Scan
+from recon.settings.config import parse_options
+from recon.settings.keywords import CenterKeywords, FbpKeywords, ReconstructKeywords
 from recon.settings.messages import Messages
-from recon.settings.options import (
-    ALL_GROUPS,
-    IMAGE_GROUPS,
-    RESOURCES,
-    SCAN_GROUPS,
-    parse_options,
-    takes_options,
-)
-
-ScanOrPath = Scan | str | os.PathLike[str]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from recon.settings.options import ALL_GROUPS, CENTER_OPTIONS, IMAGE_OPTIONS
+from recon.settings.signatures import takes_options
 
 
-def freeing_if_interrupted(function: _Function) -> _Function:
-    """A notebook keeps the last traceback, whose frames would keep all of a job's memory."""
+@entry_point
+@takes_options()
+def reconstruct(
+    scan: ScanOrPath,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    steps: Sequence[Step] = (),
+    client: Any = None,
+    **options: Unpack[ReconstructKeywords],
+) -> Result:
+    """Reconstruct a scan to a file, a folder or an array. A job that was stopped continues.
 
-    @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        try:
-            return function(*arguments, **keywords)
-        except (KeyboardInterrupt, MemoryError) as error:
-            traceback.clear_frames(error.__traceback__)
-            error.__traceback__ = error.__context__ = None
-            gc.collect()
-            if (cupy := sys.modules.get("cupy")) and cupy.is_available():
-                cupy.get_default_memory_pool().free_all_blocks()
-            raise error from None
+    Parameters
+    ----------
+    scan
+        A `Scan`, or the path of one.
+    output
+        A `.h5`, `.tif`, `.zarr` or `.npy`, or a folder for TIFF slices. With None, the volume is
+        returned in `result.volume`.
+    steps
+        Your own corrections.
+    client
+        A `distributed.Client` whose workers share the job.
 
-    return cast(_Function, call)
+    Returns
+    -------
+    Result
+        What was done. Its attributes are the keys of `recon run --json`.
+
+    Examples
+    --------
+    >>> result = recon.reconstruct("scan.h5", "volume.zarr", rings="all")
+    >>> image = recon.reconstruct("scan.h5", slices="500:501", center=result.center).volume[0]
+    """
+    if not isinstance(output, str | os.PathLike | None):
+        raise InputError(f"the output must be a path, not {type(output).__name__}")
+    parsed = parse_options(options, ALL_GROUPS)
+    if output is not None:
+        return reconstruct_to_disk(scan, output, parsed, Messages(), steps, client)
+    if client or parsed.keys() & {"workers", "scheduler"}:
+        raise InputError("workers write their own slices, so they need an output path")
+    if parsed.get("compress"):
+        raise InputError("--compress needs an output named .zarr")
+    return reconstruct_in_memory(*open_request(scan, parsed, Messages(), steps))
 
 
-def store(
+def reconstruct_to_disk(
     scan: ScanOrPath,
     output: str | os.PathLike[str],
     options: dict[str, Any],
@@ -60,72 +83,81 @@ def store(
     client: Any = None,
 ) -> Result:
     with connected(options, client) as workers:
-        # The GPUs are left to the workers.
-        job = Job.open(scan, options, messages, steps, CPU if workers else None)
-        storing = Storing(job, output, workers)
-        storing.compute()
-        return storing.finish()
+        # With workers, this process keeps off the GPUs.
+        opened = open_request(scan, options, messages, steps, CPU if workers else None)
+        run = ResumableRun(*opened, output, workers)
+        return run.finish(run.compute())
 
 
-@freeing_if_interrupted
-@takes_options(*ALL_GROUPS)
-def reconstruct(
-    scan: ScanOrPath,
-    output: str | os.PathLike[str] | None = None,
-    *,
-    steps: Sequence[Step] = (),
-    client: Any = None,
-    **options: Any,
-) -> Result:
-    """Reconstruct a scan to a file or a folder; with no output, to `result.volume`.
+@entry_point
+@takes_options()
+def find_center(scan: ScanOrPath, **options: Unpack[CenterKeywords]) -> float:
+    """Find the rotation axis. It warns when it is unsure.
 
-    The options are the flags of `recon run`, with underscores. A job that was stopped continues
-    where it was. `client` is a `distributed.Client` whose workers share the job.
+    Parameters
+    ----------
+    scan
+        A `Scan`, or the path of one.
+
+    Returns
+    -------
+    float
+        The column of the file that the axis projects onto, with pixel centres at integers.
+
+    Examples
+    --------
+    >>> center = recon.find_center("scan.h5")
+    >>> recon.reconstruct("scan.h5", "volume.h5", center=center)
     """
-    if not isinstance(output, str | os.PathLike | None):
-        raise InputError(f"the output must be a path, not {type(output).__name__}")
-    parsed = parse_options(options, ALL_GROUPS)
-    if output is not None:
-        return store(scan, output, parsed, Messages(), steps, client)
-    if client or parsed.keys() & {"workers", "scheduler"}:
-        raise InputError("workers write their own slices, so they need an output path")
-    if parsed.get("compress"):
-        raise InputError("--compress needs an output named .zarr")
-    return Job.open(scan, parsed, Messages(), steps).to_numpy()
+    return estimate_center(scan, parse_options(options, CENTER_OPTIONS), Messages()).center
 
 
-@freeing_if_interrupted
-@takes_options(*SCAN_GROUPS, RESOURCES)
-def find_center(scan: ScanOrPath, **options: Any) -> float:
-    """The column of the file that the rotation axis projects onto. It warns when it is unsure."""
-    job = Job.open(scan, parse_options(options, (*SCAN_GROUPS, RESOURCES)), Messages())
-    with job.device.computing():
-        return locate_center(job.selection, job.loader, job.messages).center
+def estimate_center(
+    scan: ScanOrPath, options: dict[str, Any], messages: Messages
+) -> CenterEstimate:
+    request, context = open_request(scan, options, messages)
+    with context.device.computing():
+        return locate_center(request.selection, context.loader, messages)
 
 
-@freeing_if_interrupted
-@takes_options(*IMAGE_GROUPS, RESOURCES)
-def fbp(attenuation: Array, angles: Any, **options: Any) -> Array:
-    """Filtered back-projection of (views, rows, columns) to (slices, y, x), all in memory.
+@entry_point
+@takes_options(values="attenuation")
+def fbp(attenuation: Array, angles: Any, **options: Unpack[FbpKeywords]) -> Array:
+    """Filtered back-projection in memory. With a cone beam's three lengths, it is FDK.
 
-    A CuPy array is reconstructed on its GPU, on the current stream, and gives a CuPy array; a NumPy
-    array gives a NumPy array. One sinogram of (views, columns) gives one image. With
-    `source_to_axis`, `source_to_detector` and `pixel_size`, this is FDK.
+    Parameters
+    ----------
+    attenuation
+        Line integrals as (views, rows, columns), or one sinogram as (views, columns). A CuPy array
+        is reconstructed on its own GPU, on the current stream.
+    angles
+        One for each view, in degrees unless `angle_unit="rad"`; or a range such as "0:180".
+
+    Returns
+    -------
+    array
+        float32 (slices, y, x), or one image for one sinogram, as the kind of array that was given.
+
+    Examples
+    --------
+    >>> image = recon.fbp(sinogram, "0:180", center=255.5)
+    >>> volume = recon.fbp(
+    ...     views, "0:360", source_to_axis=150, source_to_detector=300, pixel_size=0.2
+    ... )
     """
     home = device_of(attenuation)
     attenuation = attenuation if home.is_gpu else np.asarray(attenuation)
-    parsed = {"values": "attenuation"} | parse_options(options, (*IMAGE_GROUPS, RESOURCES))
+    parsed = {"values": "attenuation"} | parse_options(options, IMAGE_OPTIONS)
     if home.is_gpu and parsed.get("device", "auto") == "auto":
         parsed["device"] = str(home)
     is_sinogram = attenuation.ndim == 2
-    axes = parsed.pop("axes", ("views", "columns") if is_sinogram else None)
-    scan = Scan(attenuation, axes=axes)
-    job = Job.open(scan, {**parsed, "angles": angles, "quiet": True}, Messages())
-    if job.device == home:
+    scan = Scan(attenuation, axes=parsed.pop("axes", ("views", "columns") if is_sinogram else None))
+    request, context = open_request(scan, parsed | {"angles": angles, "quiet": True}, Messages())
+    if context.device == home:
         with home.current():
-            job.settle()
-            volume = job.to_device_array()
-            job.conclude()
+            job = resolve(request, context)
+            volume = to_device_array(job, context)
+            check_finished(job, context)
     else:
-        volume = home.put(job.to_numpy().volume)
+        volume = home.put(reconstruct_in_memory(request, context).volume)
     return volume[0] if is_sinogram else volume

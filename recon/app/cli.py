@@ -1,33 +1,40 @@
-"""The `recon` command. Heavy imports wait until a subcommand runs."""
+"""The flags of the `recon` command. commands.py has what each subcommand does."""
 
-import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from gdsbatch import __version__
-from gdsbatch.toolkit import console, driver
+from gdsbatch.toolkit import console, driver, lazy_module
 from recon.settings import parsing
+from recon.settings.config import parse_options
 from recon.settings.options import (
     ALL_GROUPS,
-    IMAGE_GROUPS,
+    CENTER_OPTIONS,
+    IMAGE_OPTIONS,
     JOB,
     LARGEST_SIZE,
     MOST_VIEWS,
-    RESOURCES,
     SCAN_GROUPS,
     Options,
     flag,
-    parse_options,
     specs,
 )
 
+# `--help` should not wait for NumPy, and the GPU starts while these are imported.
+if TYPE_CHECKING:
+    from recon.app import commands
+    from recon.app import simulate as simulation
+else:
+    commands, simulation = lazy_module("recon.app.commands"), lazy_module("recon.app.simulate")
+
 _scan = click.argument("scan")
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-_config = click.option("--config", metavar="FILE.toml", help="Options in a file, which flags beat.")
+_config = click.option(
+    "--config", metavar="FILE.toml", help="Options in a file, which flags override."
+)
 
 
 class _Grouped(click.Command):
@@ -49,9 +56,7 @@ def _flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Add the options with these names or in these groups. A flag not given arrives as None."""
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        for name, spec in reversed(specs(ALL_GROUPS).items()):
-            if name not in names and spec.group not in names:
-                continue
+        for name, spec in reversed(specs(names).items()):
             default = getattr(Options, name)
             settings: dict[str, Any] = {"is_flag": True}
             if spec.metavar:
@@ -64,9 +69,9 @@ def _flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
 
 
 def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
-    """A command takes from a config file only the options that it has flags for.
+    """Parse the flags, start the GPU that they name, and turn the log on if they ask for it.
 
-    They say which GPU it will use, so that is started here too.
+    A command takes from a config file only the options that it has flags for.
     """
     parsed = parse_options(
         {name: value for name, value in flags.items() if value != ()}, ALL_GROUPS
@@ -74,6 +79,7 @@ def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
     parsed = {name: value for name, value in parsed.items() if name in flags}
     if "device" in flags and not parsed.keys() & {"workers", "scheduler"}:
         driver.start_early(parsed.get("device", "auto"))
+    click.get_current_context().with_resource(console.verbose_log(parsed.get("verbose", False)))
     return parsed
 
 
@@ -98,14 +104,7 @@ def command() -> None:
 def run(scan: str, output: str, as_json: bool, **flags: Any) -> None:
     """Reconstruct SCAN into a volume. If it was stopped, the same command continues it."""
     options = _parsed(flags)
-    from recon.app.api import store
-    from recon.settings.messages import Messages
-
-    result = store(scan, output, options, Messages(console.warn))
-    if as_json:
-        print(json.dumps(result.as_json()))
-    if not options.get("quiet"):
-        print(result.summary(), file=sys.stderr if as_json else sys.stdout)
+    commands.run(scan, output, options, as_json)
 
 
 @command.command(cls=_Grouped)
@@ -134,18 +133,7 @@ def batch(
 ) -> None:
     """Reconstruct many scans. A bad one does not stop the rest; a rerun skips those finished."""
     options = _parsed(flags)
-    from recon.jobs.batch.lists import entries_named, read_list
-    from recon.jobs.batch.runner import Batch
-
-    entries = entries_named(scans) + (read_list(listed) if listed else [])
-    suffix = "" if kind == "folder" else f".{kind}"
-    jobs = Batch(entries, output, suffix, options, lambda line: print(line, file=sys.stderr))
-    jobs.run()
-    if as_json:
-        print(json.dumps(jobs.report()))
-    if not options.get("quiet"):
-        print(jobs.table(), file=sys.stderr if as_json else sys.stdout)
-    jobs.raise_if_failed()
+    commands.batch(scans, listed, output, "" if kind == "folder" else f".{kind}", options, as_json)
 
 
 @command.command(cls=_Grouped)
@@ -158,69 +146,35 @@ def batch(
 )
 @_config
 @_as_json
-@_flags("overwrite", "strict", "quiet", *IMAGE_GROUPS, RESOURCES)
+@_flags("overwrite", "strict", "quiet", *IMAGE_OPTIONS)
 def preview(scan: str, output: Path, sweep: str | None, as_json: bool, **flags: Any) -> None:
     """Show a few slices of SCAN, or its middle slice under many values of one option."""
     options = _parsed(flags)
-    from recon.app.previews import Previewer, make_preview, with_swept
-    from recon.settings.messages import Messages
-
-    previewer = Previewer(scan, with_swept(options, sweep), Messages(console.warn))
-    made = make_preview(previewer, output, sweep, options.get("overwrite", False), False)
-    if as_json:
-        facts = {key: getattr(made, key) for key in ("labels", "center", "bytes_read", "warnings")}
-        print(json.dumps({"output": str(output), **facts}))
-    elif not options.get("quiet"):
-        print(f"{output}: {len(made.labels)} images, from {made.labels[0]} to {made.labels[-1]}")
+    commands.preview(scan, output, sweep, options, as_json)
 
 
 @command.command(cls=_Grouped)
 @_scan
 @_config
 @_as_json
-@_flags(*SCAN_GROUPS)
+@_flags("verbose", *SCAN_GROUPS)
 def info(scan: str, as_json: bool, **flags: Any) -> None:
     """Show what SCAN holds, and where each value comes from. Only metadata is read."""
-    from recon.scans.scan import open_scan
-
-    parsed = _parsed(flags)
-    opened = open_scan(scan, **parsed)
-    said, facts = opened._messages, opened._facts()
-    # The scan knows only that these were given.
-    stored = {flag(name): flags["config"] for name in parsed if flags[name] in (None, ())}
-    for warning in said.warnings:
-        console.warn(warning)
-    if as_json:
-        values = {name: value for name, (value, _) in facts.items()}
-        origins = {name: stored.get(at, at) for name, (_, at) in facts.items() if at}
-        print(
-            json.dumps(
-                values | {"origins": origins, "warnings": said.warnings, "notes": said.notes}
-            )
-        )
-        return
-    for name, value, origin in opened._table():
-        print(f"{name:<22}{value:<20}{stored.get(origin, origin)}".rstrip())
-    for note in said.notes:
-        print(f"note: {note}")
+    options = _parsed(flags)
+    origins = {flag(name): flags["config"] for name in options if flags[name] in (None, ())}
+    options.pop("verbose", None)
+    commands.info(scan, options, origins, as_json)
 
 
 @command.command(cls=_Grouped)
 @_scan
 @_config
 @_as_json
-@_flags("strict", *SCAN_GROUPS, RESOURCES)
+@_flags("strict", *CENTER_OPTIONS)
 def center(scan: str, as_json: bool, **flags: Any) -> None:
     """Find the column that the rotation axis of SCAN projects onto."""
-    from recon.pipeline.job import Job
-    from recon.prepare.center import locate_center
-    from recon.settings.messages import Messages
-
-    messages = Messages(console.warn)
-    job = Job.open(scan, _parsed(flags), messages)
-    with job.device.computing():
-        axis = locate_center(job.selection, job.loader, messages)
-    print(json.dumps(axis._asdict() | {"warnings": messages.warnings}) if as_json else axis.center)
+    options = _parsed(flags)
+    commands.center(scan, options, as_json)
 
 
 _SIMULATED = ("center_row", "detector_roll", "pixel_size", "source_to_axis", "source_to_detector")
@@ -239,38 +193,14 @@ _extent = click.IntRange(1, LARGEST_SIZE)
 @click.option("--counts", type=click.FloatRange(1, 60000), default=20000, help="Photons a pixel.")
 @click.option("--noise/--no-noise", default=True, help="Draw photon noise.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="The noise's seed.")
-@_flags(*_SIMULATED, "overwrite", "device", "engine")
-def simulate(
-    output: Path,
-    views: int,
-    rows: int,
-    columns: int,
-    arc: float | None,
-    center: float | None,
-    counts: float,
-    noise: bool,
-    seed: int,
-    **flags: Any,
-) -> None:
+@_flags(*_SIMULATED, "overwrite", "verbose", "device", "engine")
+def simulate(output: Path, **given: Any) -> None:
     """Write a scan of a phantom. Source distances and a pixel size make it cone beam."""
-    import numpy as np
-
-    from gdsbatch.toolkit import choose_device
-    from recon.app.simulate import Simulation, simulate
-
-    options = Options(**_parsed(flags))
+    own = {name: given.pop(name) for name in ("views", "rows", "columns", "arc", "center")}
+    own |= {name: given.pop(name) for name in ("counts", "noise", "seed")}
+    options = Options(**_parsed(given))
     geometry = {name: getattr(options, name) for name in _SIMULATED}
-    if options.center_row is None:
-        geometry["center_row"] = (rows - 1) / 2
-    arc = arc or (360 if options.source_to_axis else 180)
-    center = round((columns - 1) * 0.512, 2) if center is None else center
-    angles = np.linspace(0, arc, views, endpoint=False)
-    scan = Simulation(
-        angles, rows, columns, center, counts=counts, noise=noise, seed=seed, **geometry
-    )
-    device = choose_device(options.device, console.warn)
-    simulate(scan, output, device, options.engine, options.overwrite)
-    print(f"{output}: {views} views of {rows} x {columns} over {arc:g} degrees, center {center}")
+    simulation.simulate_command(output, options, **own, **geometry)
 
 
 def main() -> None:

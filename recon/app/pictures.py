@@ -1,21 +1,17 @@
-"""Slices as pictures: thumbnails and labelled contact sheets."""
+"""Contact sheets: labelled slices, each with an enlarged detail."""
 
-import io
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-import gdsbatch
-from gdsbatch import StorageError, to_numpy
-from gdsbatch.toolkit import Array, Device, reported_as, slice_names
+from gdsbatch import to_numpy
+from gdsbatch.toolkit import Array
+from recon.jobs.thumbnails import TILE, as_png, grey_picture, grey_window, shrink
 
-TILE = 320
 _LABEL, _GAP = 22, 6
-_SHADOWS, _HIGHLIGHTS = 0.005, 0.998
 
 
 class Tile(NamedTuple):
@@ -26,15 +22,6 @@ class Tile(NamedTuple):
     detail: np.ndarray
     corner: tuple[int, int]
     shape: tuple[int, int]
-
-
-def shrink(image: Array, most: int) -> np.ndarray:
-    """Means of squares, at most `most` across."""
-    factor = math.ceil(max(image.shape) / most)
-    down, across = (min(factor, n) for n in image.shape)
-    height, width = image.shape[0] // down, image.shape[1] // across
-    squares = image[: height * down, : width * across].reshape(height, down, width, across)
-    return to_numpy(squares.mean(axis=3, dtype=np.float32).mean(axis=1))
 
 
 def busiest_place(image: Array) -> tuple[float, float]:
@@ -58,21 +45,9 @@ def tile_of(image: Array, label: str, middle: tuple[float, float]) -> Tile:
     return Tile(label, shrink(image, TILE), detail, (top, left), image.shape)
 
 
-def _grey(values: np.ndarray, low: float, high: float) -> Image.Image:
-    scaled = (values.astype(np.float32) - low) / (high - low or 1)
-    return Image.fromarray((scaled.clip(0, 1) * 255).round().astype(np.uint8))
-
-
-def _window(images: Sequence[np.ndarray]) -> tuple[float, float]:
-    low, high = np.quantile(
-        np.concatenate([each[::2, ::2].ravel() for each in images]), [_SHADOWS, _HIGHLIGHTS]
-    )
-    return float(low), float(high)
-
-
 def contact_sheet(tiles: Sequence[Tile], title: str, units: str) -> bytes:
     """A PNG. All tiles have one grey scale, so that they can be compared."""
-    low, high = _window([tile.overview for tile in tiles])
+    low, high = grey_window([tile.overview for tile in tiles])
     across = min(len(tiles), math.ceil(math.sqrt(len(tiles) / 1.5)))
     width, height = 2 * TILE + 3 * _GAP, TILE + _LABEL + _GAP
     sheet = Image.new("L", (across * width, _LABEL + math.ceil(len(tiles) / across) * height), 32)
@@ -83,27 +58,11 @@ def contact_sheet(tiles: Sequence[Tile], title: str, units: str) -> bytes:
         draw.text((x, y - _LABEL + 3), tile.label, 255, font)
         scale = TILE / max(tile.shape)
         size = max(round(tile.shape[1] * scale), 1), max(round(tile.shape[0] * scale), 1)
-        sheet.paste(_grey(tile.overview, low, high).resize(size, Image.Resampling.BILINEAR), (x, y))
-        detail = _grey(tile.detail, low, high).resize((TILE, TILE), Image.Resampling.NEAREST)
+        sheet.paste(
+            grey_picture(tile.overview, low, high).resize(size, Image.Resampling.BILINEAR), (x, y)
+        )
+        detail = grey_picture(tile.detail, low, high).resize((TILE, TILE), Image.Resampling.NEAREST)
         sheet.paste(detail, (x + TILE + _GAP // 2, y))
         top, left, side = (n * scale for n in (*tile.corner, len(tile.detail)))
         draw.rectangle((x + left, y + top, x + left + side, y + top + side), outline=255)
-    return _png(sheet)
-
-
-def _png(picture: Image.Image) -> bytes:
-    encoded = io.BytesIO()
-    picture.save(encoded, "PNG", compress_level=1)
-    return encoded.getvalue()
-
-
-def save_thumbnail(volume: Path, slices: range, device: Device, path: Path) -> None:
-    """The middle slice of a published volume."""
-    middle = len(slices) // 2
-    alone = volume / slice_names(slices[middle], 1)[0]
-    with gdsbatch.open(
-        alone if alone.exists() else volume, device=str(device), engine="posix"
-    ) as array:
-        small = shrink(to_numpy(array[middle] if array.ndim == 3 else array[...]), TILE)
-    with reported_as(StorageError, f"write {path}"):
-        path.write_bytes(_png(_grey(small, *_window([small]))))
+    return as_png(sheet)

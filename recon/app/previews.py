@@ -1,38 +1,45 @@
 """A look at a few slices, or at one slice under many values of an option."""
 
+import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from gdsbatch import InputError, StorageError, to_numpy
-from gdsbatch.toolkit import CPU, Array, format_size, reported_as, write_whole
+from gdsbatch.toolkit import CPU, Array, format_size, lazy_module, reported_as, write_whole
 from recon.app import pictures
-from recon.app.api import ScanOrPath, freeing_if_interrupted
+from recon.app.entry_points import ScanOrPath, entry_point
+from recon.pipeline.checks import check_finished
 from recon.pipeline.job import Job
+from recon.pipeline.request import JobRequest, open_request
+from recon.pipeline.resolving import resolve
+from recon.pipeline.streaming import to_device_array
 from recon.prepare.center import locate_center
+from recon.prepare.damage import DamageLog
 from recon.prepare.steps import Step
 from recon.scans.loading import CachingLoader
 from recon.scans.selection import select
-from recon.settings.config import option_name
+from recon.settings.config import option_name, parse_options
+from recon.settings.keywords import ImageKeywords
 from recon.settings.messages import Messages
 from recon.settings.options import (
     IMAGE_GROUPS,
-    RESOURCES,
+    IMAGE_OPTIONS,
     flag,
     overridden,
-    parse_options,
     specs,
-    takes_options,
 )
 from recon.settings.parsing import length, number
+from recon.settings.signatures import takes_options
 
-GROUPS = (*IMAGE_GROUPS, RESOURCES)
+tifffile = lazy_module("tifffile")
+
 MOST_IMAGES = 256
 _SLICES_SHOWN = 4
 
@@ -47,39 +54,41 @@ class Previewer:
         messages: Messages,
         steps: Sequence[Step] = (),
     ) -> None:
-        self.job = Job.open(scan, options, messages, steps, loader=CachingLoader)
-        # The scan holds its own options by now, and has opened the files that they name.
-        own = self.job.selection.scan._given
+        self.request, self.context = open_request(
+            scan, options, messages, steps, None, CachingLoader
+        )
+        # The scan now holds its own options. Giving them again would reopen the files they name.
+        own = self.request.selection.scan._given
         self._options = {name: value for name, value in options.items() if name not in own}
-        self._center = self.job.options.center
 
-    @property
+    @functools.cached_property
     def center(self) -> float:
-        if self._center is None:
-            job = self.job
-            self._center = locate_center(job.selection, job.loader, job.messages).center
-        return self._center
+        if (given := self.request.options.center) is not None:
+            return given
+        return locate_center(
+            self.request.selection, self.context.loader, self.context.messages
+        ).center
 
     def slice_job(self, place: float, changes: Mapping[str, Any]) -> Job:
-        """A settled job for the slice at this fraction of those selected."""
-        base, options = self.job, overridden(self._options, changes)
-        selection = select(base.selection.scan, options, base.messages)
-        job = Job(selection, base.loader, base.messages, base.steps)
-        job.settle(self.center if changes.get("center") is None else changes["center"])
+        """The job for the slice at this fraction of those selected, with some options changed."""
+        options = overridden(self._options, changes)
+        selection = select(self.request.selection.scan, options, self.context.messages)
+        center = self.center if changes.get("center") is None else changes["center"]
+        job = resolve(JobRequest.of(selection, self.request.steps), self.context, center)
         first = min(int(place * len(job.slices)), len(job.slices) - 1)
-        return job.part(job.slices[first : first + 1])
+        return job.for_slices(job.slices[first : first + 1])
 
     def read_ahead(self, jobs: Sequence[Job]) -> None:
-        """All their rows in one pass, which a compressed scan needs to be decoded only once."""
-        rows = [job.preparation().rows_read(job.geometry.rows_for(job.slices)) for job in jobs]
-        assert isinstance(self.job.loader, CachingLoader)
-        self.job.loader.keep(self.job.selection.projections, set().union(*rows))
+        """Read all their rows in one pass, so that a compressed scan is decoded only once."""
+        rows = {row for job in jobs for row in job.rows_read(self.context.device, job.slices)}
+        assert isinstance(self.context.loader, CachingLoader)
+        self.context.loader.keep(self.request.selection.projections, rows)
 
-
-def image_of(job: Job) -> Array:
-    image = job.to_device_array()[0]
-    job.conclude()
-    return image
+    def image_of(self, job: Job) -> Array:
+        context = replace(self.context, damage=DamageLog())
+        image = to_device_array(job, context)[0]
+        check_finished(job, context)
+        return image
 
 
 def sweep_values(sweep: Any) -> tuple[str, list[Any]]:
@@ -133,36 +142,38 @@ class Preview:
 def make_preview(
     previewer: Previewer, output: Path | None, sweep: Any, overwrite: bool, keeps_images: bool
 ) -> Preview:
-    base, swept = previewer.job, sweep_values(sweep) if sweep is not None else None
-    is_stack = output is not None and _check_output(output, base, overwrite)
-    with base.device.computing():
+    request, context = previewer.request, previewer.context
+    swept = sweep_values(sweep) if sweep is not None else None
+    is_stack = output is not None and _check_output(output, request, overwrite)
+    with context.device.computing():
         if swept:
             name, values = swept
             jobs = [previewer.slice_job(0.5, {name: value}) for value in values]
             labels = [f"{name} {v:.12g}" if isinstance(v, Real) else f"{name} {v}" for v in values]
         else:
-            count = len(base.slices) if len(base.slices) <= 3 * _SLICES_SHOWN else _SLICES_SHOWN
+            count = (
+                len(request.slices) if len(request.slices) <= 3 * _SLICES_SHOWN else _SLICES_SHOWN
+            )
             jobs = [previewer.slice_job((n + 0.5) / count, {}) for n in range(count)]
             labels = [f"slice {job.slices.start}" for job in jobs]
         keeps_images |= is_stack
-        if keeps_images and (size := sum(4 * math.prod(j.shape) for j in jobs)) > CPU.memory_limit(
-            None
-        ):
+        size = sum(4 * math.prod(job.shape) for job in jobs)
+        if keeps_images and size > CPU.memory_limit(None):
             raise InputError(f"{len(jobs)} images take {format_size(size)}; sweep fewer values")
         previewer.read_ahead(jobs)
         images, tiles, middle = {}, {}, None
         # The middle one comes first: it is the likeliest to be right, so it places the detail.
         for n in np.roll(np.arange(len(jobs)), -(len(jobs) // 2)).tolist():
-            image = image_of(jobs[n])
+            image = previewer.image_of(jobs[n])
             middle = middle or pictures.busiest_place(image)
             tiles[n] = pictures.tile_of(image, labels[n], middle)
             if keeps_images:
                 images[n] = to_numpy(image)
     center = None if swept and swept[0] == "center" else previewer.center
-    title = [Path(base.selection.name).name, *[f"slice {jobs[0].slices.start}"] * bool(swept)]
+    title = [Path(request.selection.name).name, *[f"slice {jobs[0].slices.start}"] * bool(swept)]
     title += [f"center {center}"] * (center is not None)
-    png = pictures.contact_sheet([tiles[n] for n in sorted(tiles)], ", ".join(title), base.units)
-    said, read = base.messages.warnings, base.loader.counts.bytes_read
+    png = pictures.contact_sheet([tiles[n] for n in sorted(tiles)], ", ".join(title), request.units)
+    said, read = context.messages.warnings, context.loader.counts.bytes_read
     result = Preview([images[n] for n in sorted(images)], labels, png, center, read, said)
     if output:
         with reported_as(StorageError, f"write {output}"):
@@ -171,11 +182,11 @@ def make_preview(
     return result
 
 
-def _check_output(output: Path, job: Job, overwrite: bool) -> bool:
-    """Whether it is a stack, and not a sheet."""
+def _check_output(output: Path, request: JobRequest, overwrite: bool) -> bool:
+    """Refuse an output that cannot be written. Returns whether it is a stack of images."""
     if output.suffix.lower() not in (".png", ".tif", ".tiff"):
         raise InputError(f"a preview is a .png sheet or a .tif stack, not {output}")
-    if output.resolve() in {file.path for file in job.selection.files}:
+    if output.resolve() in {file.path for file in request.selection.files}:
         raise InputError(f"{output} would replace the input; choose another -o")
     if output.exists() and not overwrite:
         raise InputError(f"{output} exists; replace it with --overwrite, or choose another -o")
@@ -184,8 +195,6 @@ def _check_output(output: Path, job: Job, overwrite: bool) -> bool:
 
 def _save_stack(path: Path, result: Preview) -> None:
     """In ImageJ's form, which shows each label. Smaller images are centred."""
-    import tifffile
-
     shape = np.max([image.shape for image in result.images], axis=0)
     padded = (
         np.pad(image, [(n // 2, n - n // 2) for n in shape - image.shape])
@@ -203,8 +212,8 @@ def _save_stack(path: Path, result: Preview) -> None:
     partial.replace(path)
 
 
-@freeing_if_interrupted
-@takes_options(*GROUPS)
+@entry_point
+@takes_options()
 def preview(
     scan: ScanOrPath,
     output: str | os.PathLike[str] | None = None,
@@ -212,20 +221,39 @@ def preview(
     sweep: Any = None,
     steps: Sequence[Step] = (),
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[ImageKeywords],
 ) -> Preview:
-    """A few of the selected slices, or the middle one for each value in `sweep`.
+    """Look at a few of the selected slices, or at the middle one under many values of an option.
 
-    `sweep` is like `"center=290:300:0.5"` or `("filter", ["ramp", "hann"])`. `output` is a `.png`
-    for the contact sheet, or a `.tif` for the images as a stack.
+    Parameters
+    ----------
+    scan
+        A `Scan`, or the path of one.
+    output
+        A `.png` for the contact sheet, or a `.tif` for the images as a stack.
+    sweep
+        The option to vary, as in "center=290:300:0.5" or `("filter", ["ramp", "hann"])`.
+    steps
+        Your own corrections.
+    overwrite
+        Replace an existing output.
+
+    Returns
+    -------
+    Preview
+        Its `images` and their `labels`. A notebook shows it as a contact sheet.
+
+    Examples
+    --------
+    >>> recon.preview("scan.h5", sweep="center=290:300:0.5")
     """
-    parsed = parse_options(options, GROUPS)
+    parsed = parse_options(options, IMAGE_OPTIONS)
     previewer = Previewer(scan, with_swept(parsed, sweep), Messages(), steps)
     return make_preview(previewer, Path(output) if output else None, sweep, overwrite, True)
 
 
 def with_swept(options: dict[str, Any], sweep: Any) -> dict[str, Any]:
-    """The swept option may be one that the others cannot do without."""
+    """Add one of the swept values, since other options may be invalid without that option."""
     if sweep is None:
         return options
     name, values = sweep_values(sweep)

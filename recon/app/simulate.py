@@ -13,14 +13,21 @@ from gdsbatch.toolkit import (
     Array,
     Description,
     Device,
+    Kernel,
     PendingOutput,
     WritableArray,
     blocks_for,
+    choose_device,
+    console,
     in_threads,
-    launch,
+    lazy_module,
 )
 from recon.prepare.row_stream import cut
 from recon.scans.readers.data_exchange import ANGLES, DARKS, FLATS, LENGTHS
+from recon.settings.options import Options
+
+_PROJECT = Kernel(__file__, "phantom.cu", "project")
+_cpu = lazy_module("recon.app.phantom_cpu")
 
 # Centre (x, y, z), semi-axes, turn about z in degrees, and added density. Lengths are fractions of
 # the field's radius, and along z of its half-height. No mirror or rotation leaves it unchanged.
@@ -70,7 +77,7 @@ class Simulation:
         return self.source_to_detector / self.pixel_size
 
     def shapes(self) -> np.ndarray:
-        """The phantom in pixels, filling the field of view, as kernels/phantom.cu takes it."""
+        """The phantom in pixels, filling the field of view, as phantom.cu takes it."""
         sides = self.center + 0.5, self.columns - 0.5 - self.center
         is_offset = np.ptp(self.angles) > 350 and abs(sides[0] - sides[1]) > self.columns / 5
         reach = max(sides) if is_offset else min(sides)
@@ -84,7 +91,7 @@ class Simulation:
         return np.array(rows)
 
     def rays(self) -> np.ndarray:
-        """Each view's rays, as kernels/phantom.cu takes them."""
+        """Each view's rays, as phantom.cu takes them."""
         cos, sin = (f(np.radians(self.detector_roll)) for f in (np.cos, np.sin))
         column, row = np.array([1, 0, -self.center]), np.array([0, 1, -self.center_row])
         u, v, one = cos * column + sin * row, cos * row - sin * column, np.array([0, 0, 1])
@@ -99,12 +106,17 @@ class Simulation:
         rays, shapes = device.put(self.rays()[views.start : views.stop]), device.put(self.shapes())
         if device.is_gpu:
             grid = blocks_for(self.columns, 128), self.rows, len(views)
-            arguments = out, rays, shapes, len(shapes), self.columns
-            launch(__package__, "phantom.cu:project", grid, (128,), *arguments)
+            _PROJECT.launch(
+                grid,
+                (128,),
+                out=out,
+                rays=rays,
+                shapes=shapes,
+                count=len(shapes),
+                columns=self.columns,
+            )
         else:
-            from recon.algorithms.phantom_cpu import project
-
-            in_threads(project, len(views), out, rays, shapes)
+            in_threads(_cpu.project, len(views), out, rays, shapes)
         return out
 
 
@@ -152,3 +164,18 @@ def simulate(
                 volume[views.start : views.stop] = detect(
                     beam * xp.exp(-scan.attenuation(views, device))
                 )
+
+
+def simulate_command(
+    output: Path, options: Options, views: int, arc: float | None, center: float | None, **scan: Any
+) -> None:
+    """`recon simulate`. `scan` holds the other fields of `Simulation`."""
+    rows, columns = scan["rows"], scan["columns"]
+    if scan["center_row"] is None:
+        scan["center_row"] = (rows - 1) / 2
+    arc = arc or (360 if options.source_to_axis else 180)
+    center = round((columns - 1) * 0.512, 2) if center is None else center
+    simulation = Simulation(np.linspace(0, arc, views, endpoint=False), center=center, **scan)
+    device = choose_device(options.device, console.warn)
+    simulate(simulation, output, device, options.engine, options.overwrite)
+    print(f"{output}: {views} views of {rows} x {columns} over {arc:g} degrees, center {center}")

@@ -2,17 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from html import escape
-from importlib import import_module
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, Unpack
 
 from gdsbatch import Error, InputError
+from gdsbatch.toolkit import lazy_module
 from recon.app import pictures
-from recon.app.api import ScanOrPath, freeing_if_interrupted
-from recon.app.previews import GROUPS, Previewer, image_of, sweep_values, with_swept
+from recon.app.entry_points import ScanOrPath, entry_point
+from recon.app.previews import Previewer, sweep_values, with_swept
 from recon.prepare.steps import Step
-from recon.settings.config import as_toml
+from recon.settings.config import as_toml, parse_options
+from recon.settings.keywords import ImageKeywords
 from recon.settings.messages import Messages
-from recon.settings.options import IMAGE_GROUPS, overridden, parse_options, specs, takes_options
+from recon.settings.options import IMAGE_GROUPS, IMAGE_OPTIONS, overridden, specs
+from recon.settings.signatures import takes_options
+
+widgets = lazy_module("ipywidgets")
 
 _CENTER_REACH, _CENTER_STEP = 20, 0.25
 
@@ -26,15 +31,11 @@ class Tuner:
     def __init__(
         self, previewer: Previewer, options: dict[str, Any], sliders: Mapping[str, Any]
     ) -> None:
-        try:
-            widgets = import_module("ipywidgets")
-        except ImportError as error:
-            raise InputError(
-                'tune needs ipywidgets. In a clone, run: pip install ".[notebook]"'
-            ) from error
+        if not find_spec("ipywidgets"):
+            raise InputError('tune needs ipywidgets. In a clone, run: pip install ".[notebook]"')
         self._previewer, self._given = previewer, options
-        job = previewer.job
-        with job.device.computing():
+        request = previewer.request
+        with previewer.context.device.computing():
             center = previewer.center
         layout = {"layout": {"width": "650px"}, "style": {"description_width": "140px"}}
         reach = {"min": center - _CENTER_REACH, "max": center + _CENTER_REACH}
@@ -42,18 +43,18 @@ class Tuner:
             "center": widgets.FloatSlider(center, step=_CENTER_STEP, **reach, **layout)
         }
         for name in ("filter", "rings"):
-            choices = specs(IMAGE_GROUPS)[name].metavar.split("|")
+            choices = specs(IMAGE_GROUPS)[name].choices
             self.controls[name] = widgets.Dropdown(
-                options=choices, value=getattr(job.options, name), **layout
+                options=choices, value=getattr(request.options, name), **layout
             )
         for name, values in map(sweep_values, sliders.items()):
-            now = getattr(job.options, name)
+            now = getattr(request.options, name)
             values = values if now in values else sorted([*values, now])
             self.controls[name] = widgets.SelectionSlider(options=values, value=now, **layout)
         self.slice = widgets.IntSlider(
-            job.slices[len(job.slices) // 2],
-            job.slices[0],
-            job.slices[-1],
+            request.slices[len(request.slices) // 2],
+            request.slices[0],
+            request.slices[-1],
             continuous_update=False,
             **layout,
         )
@@ -80,17 +81,17 @@ class Tuner:
         return as_toml(self.options)
 
     def _draw(self) -> None:
-        base = self._previewer.job
-        base.messages.warnings.clear()
-        place = (base.slices.index(self.slice.value) + 0.5) / len(base.slices)
-        # Not `computing`, whose end would give back the memory that the next step needs.
-        with base.device.current():
+        request, context = self._previewer.request, self._previewer.context
+        context.messages.warnings.clear()
+        place = (request.slices.index(self.slice.value) + 0.5) / len(request.slices)
+        # `computing` would free the GPU's memory pool at its end, and the next redraw needs it.
+        with context.device.current():
             job = self._previewer.slice_job(place, self._changes())
-            self.image = image_of(job)
+            self.image = self._previewer.image_of(job)
             self._middle = self._middle or pictures.busiest_place(self.image)
             tile = pictures.tile_of(self.image, f"slice {job.slices.start}", self._middle)
-        self.picture.value = pictures.contact_sheet([tile], f"center {job.center}", job.units)
-        self._remarks.value = "<br>".join(map(escape, base.messages.warnings))
+        self.picture.value = pictures.contact_sheet([tile], f"center {job.center}", request.units)
+        self._remarks.value = "<br>".join(map(escape, context.messages.warnings))
 
     def _show(self, _: object) -> None:
         try:
@@ -102,21 +103,39 @@ class Tuner:
         return self._box._repr_mimebundle_(**settings)
 
 
-@freeing_if_interrupted
-@takes_options(*GROUPS)
+@entry_point
+@takes_options()
 def tune(
     scan: ScanOrPath,
     *,
     sliders: Mapping[str, Any] | None = None,
     steps: Sequence[Step] = (),
-    **options: Any,
+    **options: Unpack[ImageKeywords],
 ) -> Tuner:
-    """A widget that shows one slice while its centre, filter and ring removal are changed.
+    """A widget that shows one slice while you change its centre, filter and ring removal.
 
-    `sliders` adds others, as in `{"delta_beta": "50:500:10"}` or `{"ring_size": [11, 21, 41]}`.
+    Parameters
+    ----------
+    scan
+        A `Scan`, or the path of one.
+    sliders
+        More options to vary, as in `{"delta_beta": "50:500:10"}` or `{"ring_size": [11, 21, 41]}`.
+    steps
+        Your own corrections.
+
+    Returns
+    -------
+    Tuner
+        Show it in a notebook. Its `options` and `toml` are the settings as they stand.
+
+    Examples
+    --------
+    >>> tuner = recon.tune("scan.h5")
+    >>> tuner
+    >>> recon.reconstruct("scan.h5", "volume.h5", **tuner.options)
     """
-    parsed, sliders = parse_options(options, GROUPS), sliders or {}
+    parsed, sliders = parse_options(options, IMAGE_OPTIONS), sliders or {}
     for slider in sliders.items():
         parsed = with_swept(parsed, slider)
     parsed.setdefault("rings", "none")
-    return Tuner(Previewer(scan, parsed, Messages.unheard(), steps), parsed, sliders)
+    return Tuner(Previewer(scan, parsed, Messages.silent(), steps), parsed, sliders)

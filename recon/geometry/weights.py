@@ -1,12 +1,17 @@
 """How much each measured ray counts, so that every line through the sample counts once."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from recon.geometry.paths import Circle
+
 # A gap is capped at this many local steps, so that the views at its edges do not streak.
 _MOST_STEPS = 3
 _NEIGHBOURS = 16
+# A few dropped frames do not make a short scan.
+_FULL_TURN = np.radians(355)
 
 
 class Coverage(NamedTuple):
@@ -18,7 +23,7 @@ class Coverage(NamedTuple):
     start: float
     length: float
     is_complete: bool
-    # What no view stands for, the largest gap included.
+    # The total arc that no view covers, including the largest gap.
     missing: float
 
 
@@ -51,18 +56,45 @@ def coverage(angles: np.ndarray, period: float) -> Coverage:
 
 
 def is_full_turn(angles: np.ndarray) -> bool:
-    """Whether the views go all the way round. A few dropped frames do not make a short scan."""
-    return coverage(angles, 2 * np.pi).length >= np.radians(355)
+    """Whether the views go all the way round."""
+    return coverage(angles, 2 * np.pi).length >= _FULL_TURN
 
 
-def offset_weights(columns: int, center: float) -> np.ndarray:
+class RayWeights:
+    """The weights of a circular scan with a detector of `columns` pixels."""
+
+    def __init__(self, circle: Circle, columns: int, is_offset: bool) -> None:
+        self._circle, self._is_offset = circle, is_offset
+        self.fan_angles = np.arctan(
+            (np.arange(columns) - circle.center) / (circle.source or math.inf)
+        )
+        # Opposite parallel views are one view, unless each sees a different half of the sample.
+        self.coverage = coverage(circle.angles, 2 * np.pi if circle.source or is_offset else np.pi)
+        self.is_short_scan = bool(circle.source) and self.coverage.length < _FULL_TURN
+        self.shape = len(circle.angles), columns if is_offset or self.is_short_scan else 1
+
+    def array(self) -> np.ndarray:
+        """Each ray's arc times its share of its line, as (views, columns) or (views, 1).
+
+        They sum to pi for a column, so that a missing arc does not darken the image.
+        """
+        arcs, circle = self.coverage.arcs[:, None], self._circle
+        if self._is_offset:
+            return arcs * (2 * np.pi / arcs.sum()) * _offset_weights(self.shape[1], circle.center)
+        if not self.is_short_scan:
+            return arcs * (np.pi / arcs.sum())
+        weights = arcs * _parker_weights(circle.angles, self.fan_angles, self.coverage)
+        return weights * (np.pi / weights.sum(axis=0).mean())
+
+
+def _offset_weights(columns: int, center: float) -> np.ndarray:
     """Rise from 0 to 1 across the columns that both half turns see (Wang 2002)."""
     toward_long_side = (np.arange(columns) - center) * (1 if center < (columns - 1) / 2 else -1)
     overlap = max(min(center, columns - 1 - center), 0.5)
     return np.sin(np.pi / 4 * (1 + np.clip(toward_long_side / overlap, -1, 1))) ** 2
 
 
-def parker_weights(angles: np.ndarray, fan: np.ndarray, covered: Coverage) -> np.ndarray:
+def _parker_weights(angles: np.ndarray, fan: np.ndarray, covered: Coverage) -> np.ndarray:
     """Short-scan weights for (views, columns), over all the arc there is (Parker 1982).
 
     The ray at fan angle g of view b is measured again at -g of view b + pi - 2 g.

@@ -10,46 +10,49 @@ from recon.prepare.damage import DamageLog
 INTERVAL = 0.5
 
 
-def record(journal: Journal, findings: DamageLog, durable: Iterable[range]) -> None:
+def save_progress(journal: Journal, damage: DamageLog, durable: Iterable[range]) -> None:
     journal.add(durable)
-    journal.state["findings"] = findings.tallies()
+    journal.state["findings"] = damage.tallies()
     journal.save()
 
 
-class Recorder:
+class CheckpointingWriter:
     """Writes slices, while a thread of its own flushes the finished ones and records them."""
 
-    def __init__(self, writer: Writer, journal: Journal, findings: DamageLog, first: int) -> None:
-        self.writer = writer
-        self._journal, self._findings, self._first = journal, findings, first
+    def __init__(self, writer: Writer, journal: Journal, damage: DamageLog, first: int) -> None:
+        self._writer = writer
+        self._journal, self._damage, self._first = journal, damage, first
         self._error: Exception | None = None
         self._is_ending = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="recon-journal", daemon=True)
+        self._thread = threading.Thread(
+            target=self._checkpoint_regularly, name="recon-journal", daemon=True
+        )
         self._thread.start()
 
     def write(self, first: int, slices: Array) -> None:
         if self._error:
             raise self._error
-        self.writer.write(first - self._first, slices)
+        self._writer.write(first - self._first, slices)
 
-    def _keep(self) -> None:
+    def _checkpoint_regularly(self) -> None:
         try:
             while not self._is_ending.wait(INTERVAL):
-                if durable := self.writer.checkpoint():
-                    record(self._journal, self._findings, durable)
+                if durable := self._writer.checkpoint():
+                    save_progress(self._journal, self._damage, durable)
         except Exception as error:
             self._error = error
 
-    def end(self) -> None:
-        """Wait for the writes under way, and add those that are durable to the journal, unsaved."""
+    def close(self) -> int:
+        """Wait for the writes, and return their bytes. The caller must then save the journal."""
         self._is_ending.set()
         try:
             try:
-                self.writer.wait()
+                self._writer.wait()
             finally:
                 self._thread.join()
-                self._journal.add(self.writer.checkpoint())
+                self._journal.add(self._writer.checkpoint())
         finally:
-            self.writer.close()
+            self._writer.close()
         if self._error:
             raise self._error
+        return self._writer.bytes_written

@@ -1,17 +1,17 @@
 """Sharing a job's slices among the workers of a Dask cluster.
 
 Workers read their own rows and write their own slices. Dask carries only the job's description,
-and each task's tally on the way back.
+and each task's counts and warnings on the way back.
 """
 
 import logging
 import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from gdsbatch import Error, InputError, StorageError
@@ -27,33 +27,36 @@ from gdsbatch.toolkit import (
     cause,
     choose_device,
     gpu_count,
+    lazy_module,
     reported_as,
     round_up,
     write_at,
 )
-from recon.algorithms.cone import TILE_DEPTH
-from recon.jobs.checkpoints import record
+from recon.jobs.checkpoints import save_progress
+from recon.pipeline.checks import check_route
+from recon.pipeline.context import Context
 from recon.pipeline.job import Job
-from recon.pipeline.progress import Advance
+from recon.pipeline.planner import plan_job
+from recon.pipeline.progress import Advance, no_progress
+from recon.pipeline.request import JobRequest
+from recon.pipeline.resolving import resolve
+from recon.pipeline.result import result_of
+from recon.pipeline.streaming import calibrated, run_to
 from recon.prepare.calibration import UsableFrames
 from recon.prepare.damage import Tallies
 from recon.prepare.row_stream import cut
-from recon.prepare.steps import Step
 from recon.scans.loading import FrameLoader
-from recon.scans.selection import ScanSelection
 from recon.settings.messages import Messages
 
-_CONNECT_SECONDS = 20
-# Tasks for each worker, and the most output in one. Neighbouring cone-beam tasks read some of the
-# same rows, so they are fewer and larger.
-_TASKS, _LARGEST = {False: 8, True: 3}, {False: 2 * GIB, True: 8 * GIB}
+dask, distributed = lazy_module("dask"), lazy_module("distributed")
 
+_CONNECT_SECONDS = 20
 # A task takes most of its device's memory, so a worker with several threads runs one at a time.
 _one_at_a_time = threading.Lock()
 
 
-class _Seat(NamedTuple):
-    """A local worker's part of the machine."""
+class _Placement(NamedTuple):
+    """The device and the cores that a local worker uses."""
 
     device: str
     cores: list[int]
@@ -62,20 +65,19 @@ class _Seat(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Order:
+class _SharedJob:
     """What every task of a job needs to know."""
 
-    selection: ScanSelection
-    steps: Sequence[Step]
+    request: JobRequest
     center: float
     span: tuple[float, float] | None
     usable: UsableFrames | None
     places: SliceMap
     permit: Permit
-    seats: dict[int, _Seat]
+    placements: dict[int, _Placement]
 
 
-class _Outcome(NamedTuple):
+class _TaskResult(NamedTuple):
     slices: range
     edges: list[Edge]
     tallies: Tallies
@@ -87,48 +89,50 @@ class _Outcome(NamedTuple):
     route: dict[str, str]
 
 
-def _carry_out(order: _Order, slices: range) -> _Outcome | Error:
+def _run_task(shared: _SharedJob, slices: range) -> _TaskResult | Error:
     """The task. Our own errors are returned, so that Dask does not log them as crashes."""
     with _one_at_a_time:
         try:
-            with order.permit.in_use():
+            # A task of a job that has ended should fail before it reads anything.
+            with shared.permit.in_use():
                 pass
-            return _reconstruct(order, slices)
+            return _reconstruct(shared, slices)
         except Error as error:
             return type(error)(str(error))
 
 
-def _reconstruct(order: _Order, slices: range) -> _Outcome:
-    options, messages = order.selection.options, Messages.unheard()
-    seat = order.seats.get(import_module("distributed").get_worker().name)
-    if seat:
-        os.sched_setaffinity(0, seat.cores)
-    device = choose_device(seat.device if seat else options.device, messages.warn)
+def _reconstruct(shared: _SharedJob, slices: range) -> _TaskResult:
+    request, messages = shared.request, Messages.silent()
+    options, first, path = request.options, request.slices.start, shared.places.paths[0]
+    placement = shared.placements.get(distributed.get_worker().name)
+    if placement:
+        os.sched_setaffinity(0, placement.cores)
+    device = choose_device(placement.device if placement else options.device, messages.warn)
     limit = device.memory_limit(options.memory_limit)
-    if seat and options.memory_limit is None:
-        limit //= seat.sharers
-    whole = Job(order.selection, FrameLoader(device, options.engine, limit), messages, order.steps)
-    whole.usable, first, path = order.usable, whole.slices.start, order.places.paths[0]
+    if placement and options.memory_limit is None:
+        limit //= placement.sharers
+    context = Context(FrameLoader(device, options.engine, limit), messages)
     with device.computing():
-        whole.check_gds(path)
-        whole.settle(order.center, order.span)
-        job = whole.part(slices)
-        plan = job.plan([slices], True, bool(order.places.coarser))
-        share = Share(range(slices.start - first, slices.stop - first), order.permit)
-        with closing(
-            attach(order.places, device, options.engine, plan.write_staging, share)
-        ) as out:
-            job.run(plan, lambda start, values: out.write(start - first, values), lambda _: None)
-            out.flush()
-    result = job.result(plan, path).as_json()
-    return _Outcome(
+        check_route(request, context, path)
+        whole = resolve(request, context, shared.center, shared.span)
+        job = replace(whole, usable=shared.usable).for_slices(slices)
+        plan = plan_job(job, context, [slices], True, bool(shared.places.coarser))
+        share = Share(range(slices.start - first, slices.stop - first), shared.permit)
+        writer = attach(shared.places, device, options.engine, plan.write_staging, share)
+        with closing(writer):
+            run_to(
+                lambda n, values: writer.write(n - first, values), job, plan, context, no_progress
+            )
+            writer.flush()
+    result = result_of(job, plan, context, path).as_json()
+    return _TaskResult(
         share.slices,
-        out.edges,
-        job.findings.tallies(),
+        writer.edges,
+        context.damage.tallies(),
         messages,
-        job.loader.counts,
-        out.bytes_written,
-        plan.reads_per_row * len(job.preparation().rows_read(job.geometry.rows_for(slices))),
+        context.loader.counts,
+        writer.bytes_written,
+        plan.reads_per_row * len(job.rows_read(device, slices)),
         {key: result[key] for key in ("algorithm", "device", "engine", "gds")},
     )
 
@@ -136,64 +140,62 @@ def _reconstruct(order: _Order, slices: range) -> _Outcome:
 @dataclass(frozen=True)
 class Workers:
     client: Any
-    seats: dict[int, _Seat]
+    placements: dict[int, _Placement]
 
     def run(
         self,
         job: Job,
+        context: Context,
         missing: list[range],
         places: SliceMap,
         permit: Permit,
         journal: Journal,
         advance: Advance,
     ) -> dict[str, Any]:
-        """Have these slices written and recorded, and return what the result should say of it."""
-        if not job.selection.projections.layout:
+        """Have the workers write these slices, and return attributes for the result."""
+        if not job.request.selection.projections.layout:
             raise InputError(
                 "workers read their own rows, so the scan must be in files, not arrays"
             )
-        calibration = job.calibrated().calibration
-        usable = calibration.usable if calibration else None
-        choices = job.center, job.encoding.span, usable
-        order = _Order(job.selection, job.steps, *choices, places, permit, self.seats)
-        tasks = [task for span in missing for task in cut(span, self._task_size(job, missing))]
-        # A function, since Dask would take a dataclass apart to look for its own objects.
+        calibration = calibrated(job, context).calibration
+        choices = job.center, job.encoding.span, calibration.usable if calibration else None
+        shared = _SharedJob(job.request, *choices, places, permit, self.placements)
+        size = self._task_size(
+            job, sum(map(len, missing)), job.algorithm(context.device).tile_depth
+        )
+        tasks = [task for span in missing for task in cut(span, size)]
+        # The lambda hides the dataclass, which Dask would take apart to look for its own objects.
         futures = self.client.map(
-            lambda task: _carry_out(order, task), tasks, key=f"slices-{permit.token.hex()}"
+            lambda task: _run_task(shared, task), tasks, key=f"slices-{permit.token.hex()}"
         )
         outcomes = []
         try:
-            with job.clock.charging("computing"):
-                for future in import_module("distributed").as_completed(
-                    futures, loop=self.client.loop
-                ):
+            with context.phase("computing"):
+                for future in distributed.as_completed(futures, loop=self.client.loop):
                     outcomes.append(outcome := _outcome_of(future))
-                    _accept(outcome, job, journal)
+                    _accept(outcome, context, journal)
                     advance(len(outcome.slices))
         except BaseException:
             if self.client.status == "running":
                 self.client.cancel(futures)
             raise
-        rows = sum(len(job.preparation().rows_read(job.geometry.rows_for(s))) for s in missing)
+        rows = sum(len(job.rows_read(context.device, span)) for span in missing)
         return {
             "bytes_written": sum(each.bytes_written for each in outcomes),
             "reads_per_row": sum(each.rows_read for each in outcomes) / rows,
             **{key: ", ".join(sorted({e.route[key] for e in outcomes})) for key in outcome.route},
         }
 
-    def _task_size(self, job: Job, missing: list[range]) -> int:
-        is_cone = job.geometry.source is not None
-        workers = max(len(self.seats) or len(self.client.nthreads()), 2)
-        total, slab = sum(map(len, missing)), TILE_DEPTH if is_cone else 16
-        size = min(
-            total / (workers * _TASKS[is_cone]), _LARGEST[is_cone] / 4 / math.prod(job.shape[1:])
-        )
-        # Whole slabs are the most efficient, where there are enough of them to go round.
+    def _task_size(self, job: Job, total: int, slab: int) -> int:
+        # Where neighbouring tasks read some of the same rows, they are fewer and larger.
+        each, largest = (8, 2 * GIB) if job.geometry.slices_are_rows else (3, 8 * GIB)
+        workers = max(len(self.placements) or len(self.client.nthreads()), 2)
+        size = min(total / (workers * each), largest / 4 / math.prod(job.shape[1:]))
+        # Whole slabs are the most efficient, if there are enough of them for every worker.
         return round_up(math.ceil(size), slab if total >= 4 * workers * slab else 2)
 
 
-def _outcome_of(future: Any) -> _Outcome:
-    distributed = import_module("distributed")
+def _outcome_of(future: Any) -> _TaskResult:
     try:
         outcome = future.result()
     except (distributed.KilledWorker, distributed.CancelledError) as error:
@@ -203,17 +205,18 @@ def _outcome_of(future: Any) -> _Outcome:
     return outcome
 
 
-def _accept(outcome: _Outcome, job: Job, journal: Journal) -> None:
+def _accept(outcome: _TaskResult, context: Context, journal: Journal) -> None:
+    """Write the bytes that a task shares a disk block with its neighbour, and record it."""
     for path, offset, data in outcome.edges:
         with reported_as(StorageError, f"write {len(data)} bytes at offset {offset} of {path}"):
             write_at(path, offset, data)
-    job.loader.counts += outcome.counts
-    job.findings.merge(outcome.tallies)
+    context.loader.counts += outcome.counts
+    context.damage.merge(outcome.tallies)
     for warning in outcome.messages.warnings:
-        job.messages.warn(warning)
+        context.messages.warn(warning)
     for note in outcome.messages.notes:
-        job.messages.note(note)
-    record(journal, job.findings, [outcome.slices])
+        context.messages.note(note)
+    save_progress(journal, context.damage, [outcome.slices])
 
 
 @contextmanager
@@ -225,14 +228,12 @@ def connected(options: dict[str, Any], client: Any = None) -> Iterator[Workers |
         return
     if sum(map(bool, (count, address, client))) > 1:
         raise InputError("give only one of --workers, --scheduler and a client")
-    try:
-        distributed = import_module("distributed")
-    except ImportError as error:
-        raise InputError('workers need Dask. In a clone, run: pip install ".[dask]"') from error
+    if not find_spec("distributed"):
+        raise InputError('workers need Dask. In a clone, run: pip install ".[dask]"')
     if client and not isinstance(client, distributed.Client):
         raise InputError(f"client must be a distributed.Client, not {type(client).__name__}")
     with ExitStack() as stack:
-        seats = _seats(count, options.get("device", "auto")) if count else {}
+        placements = _placements(count, options.get("device", "auto")) if count else {}
         if count:
             address = _local_cluster(count, stack)
         try:
@@ -243,7 +244,7 @@ def connected(options: dict[str, Any], client: Any = None) -> Iterator[Workers |
             raise InputError(f"cannot reach --scheduler {address}: {cause(error)}") from error
         if address:
             stack.enter_context(closing(client))
-        yield Workers(client, seats)
+        yield Workers(client, placements)
 
 
 def _local_cluster(count: int, stack: ExitStack) -> Any:
@@ -252,8 +253,8 @@ def _local_cluster(count: int, stack: ExitStack) -> Any:
         "distributed.worker.multiprocessing-method": "spawn",
         "distributed.worker.profile.enabled": False,
     }
-    stack.enter_context(import_module("dask").config.set(settings))
-    cluster = import_module("distributed").LocalCluster(
+    stack.enter_context(dask.config.set(settings))
+    cluster = distributed.LocalCluster(
         n_workers=0,
         threads_per_worker=1,
         processes=True,
@@ -267,13 +268,13 @@ def _local_cluster(count: int, stack: ExitStack) -> Any:
     return cluster
 
 
-def _seats(count: int, device: str) -> dict[int, _Seat]:
+def _placements(count: int, device: str) -> dict[int, _Placement]:
     devices = [device]
     if device in ("auto", "cuda") and gpu_count():
         devices = [f"cuda:{index}" for index in range(gpu_count())]
     cores = sorted(os.sched_getaffinity(0))
     return {
-        number: _Seat(
+        number: _Placement(
             devices[number % len(devices)],
             cores[number % len(cores) :: count],
             math.ceil(count / len(devices)),

@@ -12,38 +12,39 @@ import numpy as np
 
 from gdsbatch import to_numpy
 from gdsbatch.toolkit import device_of
-from recon.pipeline.job import Job
+from recon.pipeline.request import JobRequest
 from recon.prepare.steps import Step
 from recon.scans.stacks import Stack
 from recon.settings.options import Options, flag
 
-# These are compared by what they lead to, since one thing can be named in many ways.
+# These are compared by the frames, angles or slices they select, which can be written in many ways.
 _RESOLVED = ("flats", "flats_after", "darks", "angles", "endpoint", "angle_unit", "slices", "rows")
 
 
-def identity(job: Job) -> dict[str, Any]:
-    """Each part under the name that a user knows it by. Options at their default are left out,
-    so that a later version with more options still knows the job.
+def identity(request: JobRequest) -> dict[str, Any]:
+    """The job's inputs and options, under the names that users know. Journals store it.
+
+    Options at their default are left out, so that a later version with more options still matches.
     """
-    selection, defaults = job.selection, Options().record()
+    selection, defaults = request.selection, Options().record()
     parts = {
         flag(name): value
-        for name, value in job.options.record().items()
+        for name, value in request.options.record().items()
         if name not in _RESOLVED and value != defaults[name]
     }
     parts |= {
-        "--slices": f"{job.slices.start}:{job.slices.stop}",
+        "--slices": f"{request.slices.start}:{request.slices.stop}",
         "the angles": _digest([np.round(selection.angles, 9) + 0.0]),
         "the input's projections": _frames([selection.projections]),
         "the input's flats": _frames(selection.flats),
         "the input's darks": _frames(selection.darks),
     }
-    parts |= {f"step {number}": _step(step) for number, step in enumerate(job.steps)}
+    parts |= {f"step {number}": _step(step) for number, step in enumerate(request.steps)}
     return json.loads(json.dumps(parts))
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], center: float) -> list[str]:
-    """`center` is the one that the old run used, which is no change when it is given."""
+    """How two identities differ. Giving the `center` that the old run found is no difference."""
     defaults = {flag(name): value for name, value in Options().record().items()}
 
     def shown(parts: Mapping[str, Any], name: str) -> Any:
@@ -66,7 +67,7 @@ def _digest(parts: Iterable[Any]) -> str:
 
 
 def _frames(stacks: Iterable[Stack]) -> str:
-    """Files count by name, size and time, which another host that mounts them sees alike."""
+    """Files are identified by name, size and time, which are the same on every host."""
     described = []
     for stack in stacks:
         files = (f"{file.path.name} {file.size} {file.modified}" for file in stack.files)
@@ -79,7 +80,7 @@ def _frames(stacks: Iterable[Stack]) -> str:
 
 
 def _step(step: Step) -> str:
-    """A step counts by its source, and the numbers and arrays that it holds or names."""
+    """A step is identified by its source code, and the numbers and arrays that it refers to."""
     function: Any = step.function
     values: list[Any] = []
     while isinstance(function, functools.partial):
@@ -102,7 +103,7 @@ def _step(step: Step) -> str:
 
 
 def _plain(values: Iterable[Any]) -> Iterable[Any]:
-    """Lists and dictionaries are left out, since steps gather their notes in them."""
+    """Lists and dictionaries are left out, since steps often collect their own results in them."""
     for value in values:
         if isinstance(value, tuple):
             yield from _plain(value)

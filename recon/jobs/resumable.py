@@ -1,38 +1,59 @@
-"""A job on its way to disk: begun or resumed, written, and published."""
+"""A reconstruction to disk: begun or resumed, written, and published."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from gdsbatch import Error, InputError, StorageError
 from gdsbatch.toolkit import Description, Journal, PendingOutput, SliceMap, attach, reported_as
-from recon.jobs.checkpoints import Recorder, record
+from recon.jobs.checkpoints import CheckpointingWriter, save_progress
+from recon.jobs.cluster import Workers
 from recon.jobs.identity import differences, identity
-from recon.pipeline.job import InputChangedError, Job
-from recon.pipeline.planner import Plan
+from recon.pipeline.checks import InputChangedError, check_finished, check_route
+from recon.pipeline.context import Context
+from recon.pipeline.job import Job
+from recon.pipeline.planner import Plan, plan_job
 from recon.pipeline.progress import progress
-from recon.pipeline.result import Result
+from recon.pipeline.request import JobRequest
+from recon.pipeline.resolving import resolve
+from recon.pipeline.result import Result, result_of
+from recon.pipeline.streaming import calibrated, run_to
 
 
-class Storing:
-    """`compute` returns once the last slices are on their way. Any thread may then `finish`.
+class Computed(NamedTuple):
+    """A job whose last slices may still be on their way to the disk."""
 
-    With `workers`, a `cluster.Workers`, they compute and write the slices.
+    job: Job
+    plan: Plan | None
+    # Attributes for the result.
+    facts: dict[str, Any]
+    # False for a dry run, and if an earlier run was stopped just after publishing.
+    must_publish: bool
+
+
+class ResumableRun:
+    """Call `compute`, and pass what it returns to `finish`, in any thread.
+
+    With `workers`, they compute and write the slices.
     """
 
-    def __init__(self, job: Job, path: str | os.PathLike[str], workers: Any = None) -> None:
-        self.job, self._workers = job, workers
-        inputs = [file.path for file in job.selection.files]
+    def __init__(
+        self,
+        request: JobRequest,
+        context: Context,
+        path: str | os.PathLike[str],
+        workers: Workers | None = None,
+    ) -> None:
+        self.request, self.context, self._workers = request, context, workers
+        options, inputs = request.options, [file.path for file in request.selection.files]
         self.output = PendingOutput(
-            path, overwrite=job.options.overwrite, compress=job.options.compress, inputs=inputs
+            path, overwrite=options.overwrite, compress=options.compress, inputs=inputs
         )
-        self.plan: Plan | None = None
-        self._identity = identity(job)
+        self._identity = identity(request)
         self._journal = Journal(self.output.journal_path, {"job": self._identity})
-        self._recorder: Recorder | None = None
-        self._facts: dict[str, Any] = {}
-        self._is_created = self._is_open = self._is_published = False
+        self._writer: CheckpointingWriter | None = None
+        self._has_created_partial = False
 
     def differences_from_output(self) -> list[str] | None:
         """How the published output's job differs from this one; None if there is no such output."""
@@ -40,47 +61,36 @@ class Storing:
             return None
         return differences(old["job"], self._identity, old["center"])
 
-    def compute(self) -> None:
-        job = self.job
-        if not job.options.dry_run:
-            self.output.take()
-        with job.device.computing(), self._stopping_cleanly():
-            is_resumed = not job.options.restart and self._take_up_journal()
-            if not self._is_published:
-                self.output.check_replaceable(
-                    job.slices if len(job.slices) < job.all_slices else None
-                )
+    def compute(self) -> Computed:
+        request, context, output = self.request, self.context, self.output
+        if not request.options.dry_run:
+            output.take()
+        with context.device.computing(), self._keeping_finished_slices():
+            is_resumed = not request.options.restart and self._adopt_journal()
+            is_published = is_resumed and self._is_published(self._journal)
+            if not is_published:
+                is_part = len(request.slices) < request.all_slices
+                output.check_replaceable(request.slices if is_part else None)
             if not self._workers:
-                job.check_gds(self.output.path)
-            self._settle()
-            if self._is_published:
-                return
-            places = self.output.reopen(self._description(), self._journal) if is_resumed else None
-            if is_resumed and not places:
-                job.messages.note(f"{self.output.partial} has lost files, so it is begun again")
-                self._journal.done = []
-            self._facts["slices_resumed"] = self._journal.slices_done
-            missing = [job.slices[s.start : s.stop] for s in self._journal.missing(len(job.slices))]
-            if missing and (job.options.dry_run or not self._workers):
-                self.plan = job.plan(missing, True, self.output.path.suffix == ".zarr")
-            if job.options.dry_run:
-                self.output.check_space(self._description())
-                self._facts["bytes_written"] = (
-                    sum(map(len, missing)) * self._description().slice_bytes
-                )
-                return
-            self._write(places or self._create(), missing)
+                check_route(request, context, output.path)
+            job = self._resolve()
+            if is_published:
+                return Computed(job, None, {"slices_resumed": self._journal.slices_done}, False)
+            return self._compute_missing(job, is_resumed)
 
-    def _take_up_journal(self) -> bool:
+    def _is_published(self, journal: Journal) -> bool:
+        return (self.output.record() or {}).get("id") == journal.id
+
+    def _adopt_journal(self) -> bool:
+        """Continue from the journal on disk, if there is one and it is this job's."""
         if not (journal := Journal.load(self.output.journal_path)):
             return False
-        is_published = (self.output.record() or {}).get("id") == journal.id
+        is_published, state = self._is_published(journal), journal.state
         if not is_published and not self.output.is_partial_of(journal):
-            self.job.messages.note(
+            self.context.messages.note(
                 f"{journal.path} belongs to a partial that has gone, so the job is begun again"
             )
             return False
-        state = journal.state
         changes = differences(state.get("job", {}), self._identity, state.get("center", 0))
         if changes and is_published:
             return False
@@ -89,110 +99,124 @@ class Storing:
                 f"{self.output.partial} was begun as another job: {'; '.join(changes)}. "
                 "Run it as before to finish it, or discard it with --restart"
             )
-        self._journal, self._is_published = journal, is_published
-        self._facts["slices_resumed"] = journal.slices_done
-        self.job.findings.merge(state.get("findings", {}))
+        self._journal = journal
+        self.context.damage.merge(state.get("findings", {}))
         for warning in state.get("warnings", ()):
-            self.job.messages.warn(warning)
+            self.context.messages.warn(warning)
         return True
 
-    def _settle(self) -> None:
-        job, state = self.job, self._journal.state
-        before = len(job.messages.warnings)
-        job.settle(state.get("center"), state.get("output_range"))
+    def _resolve(self) -> Job:
+        state, warnings = self._journal.state, self.context.messages.warnings
+        before = len(warnings)
+        job = resolve(self.request, self.context, state.get("center"), state.get("output_range"))
         state |= {"center": job.center, "output_range": job.encoding.span}
-        # A doubt about a choice must outlive the run that made it.
-        state.setdefault("warnings", job.messages.warnings[before:])
+        # A resumed run does not make these choices again, but must repeat their warnings.
+        state.setdefault("warnings", warnings[before:])
+        return job
 
-    def _create(self) -> SliceMap:
-        self.output.check_space(self._description())
-        self._is_created = True
-        places = self.output.create(self._description())
-        with self.job.clock.charging("journal"):
+    def _compute_missing(self, job: Job, is_resumed: bool) -> Computed:
+        output, journal, volume = self.output, self._journal, self._description(job)
+        is_dry, plan = self.request.options.dry_run, None
+        places = output.reopen(volume, journal) if is_resumed else None
+        if is_resumed and not places:
+            self.context.messages.note(f"{output.partial} has lost files, so it is begun again")
+            journal.done = []
+        facts = {"slices_resumed": journal.slices_done}
+        missing = [job.slices[span.start : span.stop] for span in journal.missing(len(job.slices))]
+        if missing and (is_dry or not self._workers):
+            plan = plan_job(job, self.context, missing, True, output.path.suffix == ".zarr")
+        output.check_space(volume)
+        if is_dry:
+            facts["bytes_written"] = sum(map(len, missing)) * volume.slice_bytes
+        else:
+            facts |= self._write(job, plan, places or self._create(volume), missing)
+        return Computed(job, plan, facts, not is_dry)
+
+    def _create(self, volume: Description) -> SliceMap:
+        self._has_created_partial = True
+        places = self.output.create(volume)
+        with self.context.phase("journal"):
             self._journal.save()
         return places
 
-    def _write(self, places: SliceMap, missing: list[range]) -> None:
-        job, self._is_open = self.job, True
-        with progress(len(job.slices), job.options.quiet, self._journal.slices_done) as advance:
-            if not missing:
-                # For its warnings.
-                job.calibrated()
-            elif self._workers:
-                permit, journal = self.output.permit(), self._journal
-                self._facts |= self._workers.run(job, missing, places, permit, journal, advance)
+    def _write(
+        self, job: Job, plan: Plan | None, places: SliceMap, missing: list[range]
+    ) -> dict[str, Any]:
+        context, journal = self.context, self._journal
+        with progress(len(job.slices), job.request.options.quiet, journal.slices_done) as advance:
+            if plan:
+                writer = attach(places, context.device, context.loader.engine, plan.write_staging)
+                self._writer = CheckpointingWriter(
+                    writer, journal, context.damage, job.slices.start
+                )
+                run_to(self._writer.write, job, plan, context, advance)
+            elif missing and self._workers:
+                permit = self.output.permit()
+                return self._workers.run(job, context, missing, places, permit, journal, advance)
             else:
-                assert self.plan
-                writer = attach(places, job.device, job.loader.engine, self.plan.write_staging)
-                self._recorder = Recorder(writer, self._journal, job.findings, job.slices.start)
-                job.run(self.plan, self._recorder.write, advance)
+                # Nothing is left to compute, but the warnings about the flats are still due.
+                calibrated(job, context)
+        return {}
 
-    def finish(self) -> Result:
-        job = self.job
-        with self._stopping_cleanly():
-            if self._is_open:
-                self._record_what_is_durable()
+    def finish(self, computed: Computed) -> Result:
+        (job, plan, facts, must_publish), context, output = computed, self.context, self.output
+        is_dry = self.request.options.dry_run
+        with self._keeping_finished_slices():
+            if must_publish:
+                facts = self._save_durable_slices() | facts
                 if lost := self._journal.missing(len(job.slices)):
-                    raise StorageError(
-                        f"slice {lost[0].start} of {self.output.path} is not durable"
-                    )
-            if not job.options.dry_run:
-                job.conclude()
-        if self._is_open:
-            with job.clock.charging("writing"):
-                self.output.publish(self._description() if job.clipped_fraction else None)
-        elif not job.options.dry_run:
-            with self._stopping_cleanly(), reported_as(StorageError, f"tidy {self.output.path}"):
-                self.output.tidy()
-            self.output.release()
-        return job.result(self.plan, self.output.path, **self._facts)
+                    raise StorageError(f"slice {lost[0].start} of {output.path} is not durable")
+            if not is_dry:
+                check_finished(job, context)
+        if must_publish:
+            with context.phase("writing"):
+                output.publish(self._description(job) if context.damage.total("clipped") else None)
+        elif not is_dry:
+            with self._keeping_finished_slices(), reported_as(StorageError, f"tidy {output.path}"):
+                output.tidy()
+            output.release()
+        return result_of(job, plan, context, output.path, **facts)
 
-    def _record_what_is_durable(self) -> None:
-        recorder, self._recorder = self._recorder, None
+    def _save_durable_slices(self) -> dict[str, int]:
+        writer, self._writer = self._writer, None
         try:
-            if recorder:
-                with self.job.clock.charging("writing"):
-                    recorder.end()
-                self._facts["bytes_written"] = recorder.writer.bytes_written
+            with self.context.phase("writing"):
+                return {"bytes_written": writer.close()} if writer else {}
         finally:
-            with self.job.clock.charging("journal"):
-                record(self._journal, self.job.findings, ())
+            with self.context.phase("journal"):
+                save_progress(self._journal, self.context.damage, ())
 
     @contextmanager
-    def _stopping_cleanly(self) -> Iterator[None]:
+    def _keeping_finished_slices(self) -> Iterator[None]:
         """Whatever stops the job, finished slices are kept, unless the input was at fault."""
         try:
             yield
         except BaseException as error:
-            if self._recorder:
+            if self._writer:
                 with suppress(Error):
-                    self._record_what_is_durable()
+                    self._save_durable_slices()
             is_worthless = isinstance(error, InputError) or not self._journal.done
-            if (self._is_created and is_worthless) or isinstance(error, InputChangedError):
+            if (self._has_created_partial and is_worthless) or isinstance(error, InputChangedError):
                 self.output.discard()
             self.output.release()
             raise
 
-    def _description(self) -> Description:
-        job, geometry = self.job, self.job.geometry
-        middle, voxel = (geometry.size - 1) / 2, geometry.voxel * geometry.pixel
-        z = (job.slices.start + 0.5) * voxel - (geometry.center_row + 0.5) * geometry.pixel
-        y, x = (
-            (middle - geometry.region[0].start) * voxel,
-            (geometry.region[1].start - middle) * voxel,
-        )
+    def _description(self, job: Job) -> Description:
+        geometry, (ys, xs) = job.geometry, job.geometry.grid.region
+        first = geometry.grid.placement @ (xs.start, ys.start, job.slices.start, 1)
+        x, y, z, _ = (first * geometry.pixel).tolist()
         details = {
             "id": self._journal.id,
-            "source": job.selection.name,
-            "options": job.options.record(),
+            "source": job.request.selection.name,
+            "options": job.request.options.record(),
             "job": self._identity,
             "center": job.center,
-            "algorithm": job.algorithm().name.removesuffix("-half"),
+            "algorithm": job.algorithm(self.context.device).name.removesuffix("-half"),
             "origin": [z if geometry.rows > 1 else 0.0, y, x],
             "voxel_size": job.voxel_size,
-            "units": job.units,
+            "units": job.request.units,
             "output_range": job.encoding.span and list(job.encoding.span),
-            "clipped_fraction": job.clipped_fraction,
+            "clipped_fraction": job.clipped_fraction(self.context.damage),
         }
         return Description(
             job.shape, job.encoding.dtype, first_slice=job.slices.start, details=details

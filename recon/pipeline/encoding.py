@@ -13,13 +13,13 @@ _TAIL, _WIDENING = 1e-5, 0.05
 
 @dataclass(frozen=True)
 class Encoding:
-    """Integers span `span`: 0 stands for its lower end, and the largest for its upper."""
+    """For an integer type, 0 stands for the lower end of `span`, and the largest for the upper."""
 
     dtype: np.dtype
     span: tuple[float, float] | None = None
 
     def encode(self, slices: Array) -> tuple[Array, np.ndarray]:
-        """The slices, which are overwritten, in that type; and each one's clipped values."""
+        """The slices in `dtype`, and how many values of each were clipped. It overwrites them."""
         if self.dtype == np.float32:
             return slices, np.zeros(len(slices), int)
         xp, largest = device_of(slices).xp, float(np.finfo(np.float16).max)

@@ -5,10 +5,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# It is told how many slices' worth of work has just been finished.
+from gdsbatch.toolkit import lazy_module
+
+rich_console, rich_progress = lazy_module("rich.console"), lazy_module("rich.progress")
+
+# A function that is told how many slices' worth of work has just been finished.
 Advance = Callable[[float], None]
 
 _NOTEBOOK_INTERVAL = 0.2
+
+
+def no_progress(_: float) -> None:
+    """The `Advance` of a run that shows no bar."""
 
 
 @contextmanager
@@ -18,13 +26,11 @@ def progress(total: int, is_quiet: bool, done: int = 0) -> Iterator[Advance]:
         yield _in_notebook(total, done)
         return
     if is_quiet or not sys.stderr.isatty():
-        yield lambda _: None
+        yield no_progress
         return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    columns = *rich_progress.Progress.get_default_columns(), rich_progress.MofNCompleteColumn()
+    console = rich_console.Console(stderr=True)
+    with rich_progress.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("slices", total=total, completed=done)
         yield lambda slices: bar.advance(task, slices)
 

@@ -1,11 +1,16 @@
-"""What a job has to say while it runs, and its result."""
+"""The last phase of a reconstruction: what was done."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gdsbatch.toolkit import format_size, html_table
+from recon.pipeline.checks import routes
+from recon.pipeline.context import Context
+from recon.pipeline.job import Job
+from recon.pipeline.planner import Plan
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Result:
     transfers: int
     bytes_read: int
     bytes_written: int
-    # The bytes that decoding compressed input gave in each place, and those kept for later runs.
+    # Bytes of compressed input decoded in each place, and bytes written to the cache.
     decoded_on_host: int
     decoded_on_gpu: int
     bytes_cached: int
@@ -37,7 +42,7 @@ class Result:
     reads_per_row: float
     slices_resumed: int
     seconds: float
-    # Seconds of `setup`, `reading`, `computing`, `writing` and `journal`; none for overlapped I/O.
+    # Seconds of `setup` and `computing`, and of waiting for `reading`, `writing` and `journal`.
     time_spent: dict[str, float]
     warnings: list[str]
     notes: list[str]
@@ -90,3 +95,39 @@ class Result:
         remarks = [*facts.pop("warnings", ()), *facts.pop("notes", ())]
         title = "Plan" if facts.pop("dry_run") else "Reconstruction"
         return html_table(title, [(k.replace("_", " "), v) for k, v in facts.items()], remarks)
+
+
+def result_of(
+    job: Job, plan: Plan | None, context: Context, output: Path | None = None, **others: Any
+) -> Result:
+    """`others` replace attributes, with what only the caller knows."""
+    request, loader, counts = job.request, context.loader, context.loader.counts
+    if plan and request.options.dry_run:
+        keys = plan.keys(job.preparation(context.device))
+        counts = loader.plan(request.selection.projections, keys, plan.read_limit)
+    is_file = request.selection.projections.files
+    found = routes(request, context, None if is_file else output)
+    engine, gds = next(iter(found.values()), ("none", "off"))
+    facts: dict[str, Any] = {
+        "output": str(output) if output else None,
+        "center": job.center,
+        "shape": job.shape,
+        "dtype": request.options.dtype,
+        "units": request.units,
+        "voxel_size": job.voxel_size,
+        "output_range": job.encoding.span,
+        "clipped_fraction": job.clipped_fraction(context.damage),
+        "algorithm": job.algorithm(context.device).name,
+        "device": str(context.device),
+        "engine": engine,
+        "gds": gds,
+        "bytes_written": 0,
+        "reads_per_row": plan.reads_per_row if plan else 0.0,
+        "slices_resumed": 0,
+        "seconds": context.clock.total(),
+        "time_spent": context.clock.spent,
+        "warnings": context.messages.warnings,
+        "notes": [*context.messages.notes, *loader.notes.values()],
+        "dry_run": request.options.dry_run,
+    }
+    return Result(**facts | asdict(counts) | others)

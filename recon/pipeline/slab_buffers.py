@@ -1,4 +1,4 @@
-"""Where finished slabs go."""
+"""The memory that slabs are computed in, and what happens to it once they are finished."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,12 +11,12 @@ from gdsbatch.toolkit import Array, Device
 from recon.pipeline.planner import Plan
 
 
-class Sink(Protocol):
-    def room_for(self, slab: range) -> Array:
+class SlabBuffers(Protocol):
+    def buffer_for(self, slab: range) -> Array:
         """The array to compute this slab in, waiting for one if need be."""
 
-    def accept(self, slab: range, values: Array) -> None:
-        """Take the slab that `room_for` gave, now computed."""
+    def finished(self, slab: range, values: Array) -> None:
+        """The array that `buffer_for` gave now holds the slab."""
 
     def drain(self) -> None:
         """Wait until every slab has been passed on."""
@@ -30,11 +30,11 @@ class InPlace:
     def __init__(self, volume: Array, slices: range) -> None:
         self._volume, self._first = volume, slices.start
 
-    def room_for(self, slab: range) -> Array:
+    def buffer_for(self, slab: range) -> Array:
         return self._volume[slab.start - self._first : slab.stop - self._first]
 
-    def accept(self, slab: range, values: Array) -> None:
-        """It is there already."""
+    def finished(self, slab: range, values: Array) -> None:
+        """The slab is already in its place."""
 
     def drain(self) -> None:
         """Nothing is queued."""
@@ -43,8 +43,8 @@ class InPlace:
         """Nothing is held."""
 
 
-class HandOff:
-    """A thread delivers each slab, with its first slice's number, while the next is computed."""
+class Delivering:
+    """A thread calls `deliver(first, slices)` for one buffer while the next is computed."""
 
     def __init__(
         self,
@@ -55,20 +55,22 @@ class HandOff:
     ) -> None:
         self._deliver, self._device, self._together = deliver, device, plan.delivered_together
         self._buffers = deque(device.xp.empty(shape, np.float32) for _ in range(plan.buffers))
-        self._leaving: deque[Future[None]] = deque()
+        self._deliveries: deque[Future[None]] = deque()
         self._thread = ThreadPoolExecutor(1, "recon-output", device.start_thread)
         self._is_closing = False
 
-    def room_for(self, slab: range) -> Array:
-        if len(self._leaving) == len(self._buffers):
-            self._leaving.popleft().result()
+    def buffer_for(self, slab: range) -> Array:
+        if len(self._deliveries) == len(self._buffers):
+            self._deliveries.popleft().result()
         self._buffers.rotate()
         return self._buffers[0][: len(slab)]
 
-    def accept(self, slab: range, values: Array) -> None:
-        self._leaving.append(self._thread.submit(self._assign, slab, values, self._device.mark()))
+    def finished(self, slab: range, values: Array) -> None:
+        self._deliveries.append(
+            self._thread.submit(self._deliver_slab, slab, values, self._device.mark())
+        )
 
-    def _assign(self, slab: range, values: Array, computed: Callable[[], None]) -> None:
+    def _deliver_slab(self, slab: range, values: Array, computed: Callable[[], None]) -> None:
         computed()
         # In parts, so that a job that is stopping does not wait for a whole slab.
         for start in range(0, len(slab), self._together):
@@ -77,8 +79,8 @@ class HandOff:
         self._device.synchronize()
 
     def drain(self) -> None:
-        while self._leaving:
-            self._leaving.popleft().result()
+        while self._deliveries:
+            self._deliveries.popleft().result()
 
     def close(self) -> None:
         self._is_closing = True

@@ -1,104 +1,121 @@
 """Running a plan: reading ahead, computing and writing behind, all at once."""
 
-import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import math
+from collections.abc import Callable
+from contextlib import closing
 
 import numpy as np
 
-from gdsbatch.toolkit import Array
+from gdsbatch import InputError
+from gdsbatch.toolkit import Array, format_size
 from recon.algorithms.base import Algorithm
-from recon.pipeline.planner import Plan
-from recon.pipeline.progress import Advance
-from recon.pipeline.slab_buffers import Sink
-from recon.prepare.damage import DamageLog
+from recon.pipeline.context import Context
+from recon.pipeline.job import Job
+from recon.pipeline.planner import Plan, plan_job
+from recon.pipeline.progress import Advance, no_progress
+from recon.pipeline.slab_buffers import Delivering, InPlace, SlabBuffers
 from recon.prepare.preparation import Preparation
 from recon.prepare.row_stream import cut
-from recon.scans.loading import FrameLoader
-from recon.scans.stacks import Key
 
 
-class Clock:
-    """Divides the time since it was made among activities. The innermost one is charged."""
+def run_to(
+    deliver: Callable[[int, Array], None], job: Job, plan: Plan, context: Context, advance: Advance
+) -> None:
+    """Call `deliver(first, slices)` in another thread, with slices of the output's type."""
 
-    def __init__(self) -> None:
-        self.spent = dict.fromkeys(("setup", "reading", "computing", "writing", "journal"), 0.0)
-        self._activity, self._since = "setup", time.perf_counter()
+    def encode(first: int, slices: Array) -> None:
+        encoded, clipped = job.encoding.encode(slices)
+        context.damage.note("clipped", range(first, first + len(slices)), clipped)
+        deliver(first, encoded)
 
-    def _switch(self, activity: str) -> str:
-        now, previous = time.perf_counter(), self._activity
-        self.spent[previous] += now - self._since
-        self._activity, self._since = activity, now
-        return previous
-
-    @contextmanager
-    def charging(self, activity: str) -> Iterator[None]:
-        outer = self._switch(activity)
-        try:
-            yield
-        finally:
-            self._switch(outer)
-
-    def total(self) -> float:
-        self._switch(self._activity)
-        return sum(self.spent.values())
+    shape = plan.slab, *job.shape[1:]
+    run(job, plan, context, lambda: Delivering(encode, context.device, shape, plan), advance)
 
 
-def keys_of(plan: Plan, preparation: Preparation) -> Iterator[Key]:
-    for sweep in plan.sweeps:
-        yield from preparation.keys(sweep.views, sweep.rows, plan.sizes.block)
+def to_device_array(job: Job, context: Context) -> Array:
+    """The job's float32 volume on the device, ready in the order of the current stream."""
+    device = context.device
+    check_volume_fits(job, 4, device.memory_limit(None))
+    volume = device.xp.empty(job.shape, np.float32)
+    limit = device.memory_limit(job.request.options.memory_limit)
+    plan = plan_job(job, context, [job.slices], buffered=False, limit=limit)
+    run(job, plan, context, lambda: InPlace(volume, job.slices), no_progress)
+    return volume
 
 
-def run_plan(
+def check_volume_fits(job: Job, itemsize: int, free: int) -> None:
+    if (size := itemsize * math.prod(job.shape)) > free:
+        raise InputError(
+            f"a volume of {job.shape} takes {format_size(size)}, too much for the "
+            f"{format_size(free)} of memory at hand: give an output path, or select slices"
+        )
+
+
+def calibrated(job: Job, context: Context) -> Preparation:
+    """The job's preparation, with its flats and darks read and averaged."""
+    preparation, rows = job.preparation(context.device), job.geometry.needs(job.slices).rows
+    with context.device.nvtx_range("averaging flats"):
+        preparation.calibrate(rows, context.loader, context.messages, job.usable)
+    return preparation
+
+
+def run(
+    job: Job, plan: Plan, context: Context, buffers: Callable[[], SlabBuffers], advance: Advance
+) -> None:
+    """`buffers` is called only once the memory for averaging the flats has been freed."""
+    preparation, algorithm = calibrated(job, context), job.algorithm(context.device)
+    if preparation.calibration and plan.buffers:
+        context.device.trim()
+    algorithm.allocate(plan.sizes)
+    with closing(buffers()) as slabs:
+        _run_sweeps(plan, preparation, algorithm, slabs, context, advance)
+        with context.phase("writing"):
+            slabs.drain()
+
+
+def _run_sweeps(
     plan: Plan,
     preparation: Preparation,
     algorithm: Algorithm,
-    loader: FrameLoader,
-    sink: Sink,
-    findings: DamageLog,
-    clock: Clock,
+    buffers: SlabBuffers,
+    context: Context,
     advance: Advance,
 ) -> None:
-    geometry, selection = algorithm.geometry, preparation.selection
-    mask = _circle_mask(algorithm) if selection.options.circle_mask else None
-    open_side = int(geometry.center > (geometry.columns - 1) / 2) if geometry.is_offset else None
-    stream = loader.stream(selection.projections, keys_of(plan, preparation), plan.read_limit)
+    geometry, selection, device = algorithm.geometry, preparation.selection, context.device
+    mask = device.put(geometry.grid.circle_mask()) if selection.options.circle_mask else None
+    is_right = geometry.circle.center > (geometry.columns - 1) / 2
+    open_side = int(is_right) if geometry.is_offset else None
+    stream = context.loader.stream(selection.projections, plan.keys(preparation), plan.read_limit)
 
     def read() -> Array:
-        with clock.charging("reading"):
+        with context.phase("reading"):
             return next(stream)
 
-    with closing(stream), clock.charging("computing"):
+    with closing(stream), context.phase("computing"):
         for views, rows, slabs in plan.sweeps:
             blocks = preparation.blocks(read, views, rows, plan.sizes.block)
-            waiting = iter(cut(rows, plan.sizes.block))
-            added = rows.start
+            waiting, added = iter(cut(rows, plan.sizes.block)), rows.start
             for slab in slabs:
-                while added < geometry.rows_for(slab).stop:
+                needed = geometry.needs(slab)
+                while added < needed.rows.stop:
                     part = next(waiting)
-                    algorithm.add(next(blocks), views, part)
+                    with device.nvtx_range("correcting and filtering"):
+                        algorithm.add(next(blocks), views, part)
                     added = part.stop
-                if views.start == 0:
-                    with clock.charging("writing"):
-                        out = sink.room_for(slab)
-                algorithm.project(slab, views, out)
-                if views.stop == len(geometry.angles):
+                if views.start == needed.views.start:
+                    with context.phase("writing"):
+                        out = buffers.buffer_for(slab)
+                with device.nvtx_range("back-projecting"):
+                    algorithm.project(slab, views, out)
+                if views.stop == needed.views.stop:
                     if mask is not None:
                         out *= mask
                     if plan.buffers:
-                        # A slab must not be recorded as done before what was found in it.
-                        preparation.harvest(findings, open_side)
-                    sink.accept(slab, out)
+                        # The journal must know of a slab's damage before it records the slab.
+                        preparation.collect_damage(context.damage, open_side)
+                    buffers.finished(slab, out)
                 if plan.buffers:
-                    # Otherwise the GPU's time would show up as the next wait for a buffer.
-                    algorithm.device.synchronize()
-                advance(len(slab) * (views.stop - views.start) / len(geometry.angles))
-        preparation.harvest(findings, open_side)
-    with clock.charging("writing"):
-        sink.drain()
-
-
-def _circle_mask(algorithm: Algorithm) -> Array:
-    size = algorithm.geometry.size
-    y, x = (np.array(part) - (size - 1) / 2 for part in algorithm.geometry.region)
-    return algorithm.device.put(np.abs(x) <= np.sqrt((size / 2) ** 2 - y**2)[:, None])
+                    # Otherwise the GPU's time would be counted as the next wait for a buffer.
+                    device.synchronize()
+                advance(len(slab) * (views.stop - views.start) / len(needed.views))
+        preparation.collect_damage(context.damage, open_side)

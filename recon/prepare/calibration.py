@@ -20,12 +20,12 @@ from recon.scans.selection import ScanSelection
 from recon.scans.stacks import Stack
 from recon.settings.messages import Messages, listed
 
-# The float32 planes held while averaging frames, and those kept beside one for each group of flats.
+# Memory, in float32 frames: the peak while averaging, and what is kept for one group of flats.
 PLANES_TO_BUILD, PLANES_KEPT = 14, 2
 
 
 class UsableFrames(NamedTuple):
-    """Which frames are good. A job judges that once, for all its parts."""
+    """Which frames are good. A job judges that once, so that all its workers agree."""
 
     flats: np.ndarray
     darks: np.ndarray
@@ -35,7 +35,7 @@ class UsableFrames(NamedTuple):
 class Calibration:
     rows: range
     dark: Array
-    # The beam above the dark at each of `positions` among the views; NaN where it is unusable.
+    # Flat minus dark for each group of flats, NaN where unusable; and each group's view number.
     gains: Array
     positions: np.ndarray
     usable: UsableFrames
@@ -82,7 +82,7 @@ class _Frames:
             first += len(stack)
 
     def average(self, used: np.ndarray, zingers: float | None) -> None:
-        """A pixel's brightest frame is left out where it is a zinger among the others."""
+        """Average the `used` frames. A pixel's brightest value is left out if it is a zinger."""
         self.used = used
         if not used.any():
             return

@@ -70,7 +70,7 @@ def locate_center(
 
 
 def _without_stripes(sinogram: np.ndarray) -> np.ndarray:
-    """A stripe is its own mirror image. Removal costs a clean sinogram a little, so it is asked."""
+    """Remove stripes if there are any. Each is its own mirror image, so it attracts the search."""
     means = sinogram.mean(axis=0)
     if len(means) < 5:
         return sinogram
@@ -118,7 +118,7 @@ def _mean_sinogram(
 ) -> np.ndarray:
     preparation = Preparation(selection, loader.device, middle)
     # The run that follows reports bad frames and pixels, for the rows that it uses.
-    preparation.start(rows, loader, Messages.unheard())
+    preparation.calibrate(rows, loader, Messages.silent())
     views = slice(0, len(selection.views))
     keys = preparation.keys(views, rows, 1)
     with closing(loader.stream(selection.projections, keys, loader.limit // 2)) as stream:

@@ -24,7 +24,7 @@ def _by_row(function: Callable[..., Array], *arguments: Any, scratch: int = 0) -
 
 
 def before_binning(selection: ScanSelection) -> list[Stage]:
-    """These take and give the kind of value that the scan holds."""
+    """The stages that run on unbinned rows. They return the kind of value that the scan holds."""
     if not (fraction := selection.options.zingers):
         return []
     stage = Stage(functools.partial(remove_zingers, fraction=fraction), 1, 1)

@@ -1,4 +1,4 @@
-"""What a job found wrong with its data. It outlives a stop, and merges across workers."""
+"""What a job found wrong with its data. It is kept in the journal, and merged across workers."""
 
 import threading
 from collections.abc import Iterable, Mapping
@@ -9,12 +9,13 @@ from gdsbatch import InputError
 from recon.scans.selection import ScanSelection
 from recon.settings.messages import Messages, listed
 
-# For each kind, a number for each row, view or slice that has one.
+# For each kind of damage, an amount for each row, view or slice that has any. Journals store the
+# kinds' names, so those must not change.
 Tallies = Mapping[str, Mapping[str, float]]
 
 
 class DamageLog:
-    """The larger of two numbers for one place stands, so work that is done twice counts once."""
+    """Of two amounts for one place the larger is kept, so work that is done twice counts once."""
 
     def __init__(self) -> None:
         self._tallies: dict[str, dict[str, float]] = {}
@@ -43,9 +44,9 @@ class DamageLog:
         return sum(self._tallies.get(kind, {}).values())
 
 
-def warn_of_damage(findings: DamageLog, selection: ScanSelection, messages: Messages) -> None:
-    if len(dead := findings.places("blank rows")):
-        if not findings.total("has values"):
+def warn_of_damage(log: DamageLog, selection: ScanSelection, messages: Messages) -> None:
+    if len(dead := log.places("blank rows")):
+        if not log.total("has values"):
             raise InputError(
                 f"{selection.name} holds no usable values in rows {dead[0]}:{dead[-1] + 1}; "
                 "check --values, --flats and --darks"
@@ -54,20 +55,20 @@ def warn_of_damage(findings: DamageLog, selection: ScanSelection, messages: Mess
             f"{len(dead)} rows ({listed(dead)}) have no usable pixel in any view, "
             "and are taken as air"
         )
-    if len(lost := findings.places("blank views")):
+    if len(lost := log.places("blank views")):
         messages.warn(
             f"{len(lost)} views ({listed(lost)}) are blank, wholly or in some rows, and are "
             "taken as air there, which falsifies the image; leave them out with --views"
         )
-    if mended := findings.total("mended"):
+    if mended := log.total("mended"):
         is_light = selection.options.values != "attenuation"
         fault = "not finite or not above the dark" if is_light else "not finite"
         messages.warn(f"{mended} pixels of the views are {fault}, and are interpolated")
-    for kind in findings.tallies():
+    for kind in log.tallies():
         if kind.startswith("step "):
-            count = findings.total(kind)
+            count = log.total(kind)
             messages.warn(f"{kind} returned {count} unusable values, now interpolated")
-    if edge := findings.total("edge"):
+    if edge := log.total("edge"):
         messages.warn(
             f"the detector's edges are not air (attenuation up to {edge:.3g}): the "
             "sample is wider than the view or the flats are off, so values are not quantitative"

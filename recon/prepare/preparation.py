@@ -1,4 +1,4 @@
-"""From the stored values to attenuation on a straight detector, with a tally of what was mended."""
+"""From stored values to attenuation on an upright detector, counting the pixels repaired."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ import numpy as np
 
 from gdsbatch import InputError, to_numpy
 from gdsbatch.toolkit import Array, Device, device_of
-from recon.prepare import correction_order as recipe
+from recon.prepare import correction_order
 from recon.prepare.calibration import Calibration, UsableFrames, calibrate
 from recon.prepare.corrections.flat_field import normalise_by_air
 from recon.prepare.corrections.repair import repair
@@ -20,14 +20,14 @@ from recon.scans.selection import ScanSelection
 from recon.scans.stacks import Key
 from recon.settings.messages import Messages
 
-# An edge is not air when it attenuates this fraction of what the row's densest part does.
+# An edge is not air if its attenuation is over this fraction of the row's highest.
 _EDGE_FRACTION, _LEAST_EDGE = 0.15, 0.03
 _EDGE_VIEWS = 16
 _CALIBRATING = ("flats", "flats_after", "darks", "flat_value", "dark_value", "zingers")
 
 
 class Preparation:
-    """The stages of one job. `center` and `taps` are as for `recipe.straightening`."""
+    """The stages of one job. `center` and `taps` are as for `correction_order.straightening`."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Preparation:
         self._mixes_views = bool(steps) or selection.options.rings != "none"
         self._is_transmission = selection.options.values != "attenuation"
         self._extent = selection.binned_shape[0]
-        # What has not been harvested yet. It stays on the device, so that no stage waits for it.
+        # Damage that has not been collected. It stays on the device, so that no stage waits for it.
         self._damage: dict[range, Array] = {}
         self._step_damage: list[tuple[str, range, Array]] = []
         self._edges: list[Array] = []
@@ -51,13 +51,13 @@ class Preparation:
             [self._user_stage(step) for step in steps if step.stage == stage]
             for stage in ("transmission", "attenuation")
         )
-        # These take the file's own rows, and the others binned rows.
-        self.fine_stages = recipe.before_binning(selection)
+        # `fine_stages` work on the file's rows, and `stages` on binned rows.
+        self.fine_stages = correction_order.before_binning(selection)
         self.stages = [
-            *recipe.up_to_attenuation(selection, device, early),
+            *correction_order.up_to_attenuation(selection, device, early),
             *late,
             Stage(self._measure_edges),
-            *recipe.straightening(selection, center, taps),
+            *correction_order.straightening(selection, center, taps),
         ]
 
     def _binned_rows(self, rows: range) -> range:
@@ -79,19 +79,19 @@ class Preparation:
         parts = cut(self.rows_read(rows), length * selection.row_bin)
         return [(frames, part, selection.read_columns) for part in parts]
 
-    def start(
+    def calibrate(
         self,
         rows: range,
         loader: FrameLoader,
         messages: Messages,
         usable: UsableFrames | None = None,
     ) -> None:
-        """Get ready to yield any of these rows."""
+        """Average the flats and darks, so that `blocks` can yield any of these rows."""
         selection, read = self.selection, self.rows_read(rows)
         if selection.options.values == "counts":
             record = selection.options.record()
             key = read, selection.read_columns, str([record[name] for name in _CALIBRATING])
-            self.calibration = loader.remembered(
+            self.calibration = loader.cached(
                 key, lambda: calibrate(selection, read, loader, messages, usable)
             )
 
@@ -154,8 +154,8 @@ class Preparation:
         self._edges.append(device_of(block).xp.stack([*sides, sample.mean(axis=(0, 1)).max()]))
         return block
 
-    def harvest(self, findings: DamageLog, open_side: int | None) -> None:
-        """Pass on what the rows so far showed, once all their views have been through.
+    def collect_damage(self, log: DamageLog, open_side: int | None) -> None:
+        """Move the damage seen so far to `log`. All views of those rows must have been prepared.
 
         `open_side` is the edge, 0 or 1, that an offset scan's sample is meant to cross.
         """
@@ -166,18 +166,18 @@ class Preparation:
             is_blank = damage == len(selection.read_columns)
             # A row that is blank in every view is the detector's fault, not a lost frame.
             is_dead = is_blank.all(axis=0)
-            findings.note("blank rows", rows, is_dead)
-            findings.note("has values", [0], ~is_dead.all(keepdims=True))
-            findings.note("blank views", selection.views, is_blank[:, ~is_dead].any(axis=1))
+            log.note("blank rows", rows, is_dead)
+            log.note("has values", [0], ~is_dead.all(keepdims=True))
+            log.note("blank views", selection.views, is_blank[:, ~is_dead].any(axis=1))
             # Pixels with no usable flat have had a warning of their own.
             if known := self.calibration:
                 damage -= known.unusable[(rows - known.rows.start) // known.rows.step]
-            findings.note("mended", rows, damage.sum(axis=0, where=~is_blank))
+            log.note("mended", rows, damage.sum(axis=0, where=~is_blank))
         for kind, part, mended in self._step_damage:
-            findings.note(kind, part, to_numpy(mended))
+            log.note(kind, part, to_numpy(mended))
         if self._edges:
             *sides, densest = to_numpy(xp.stack(self._edges)).T
             edge = np.max([side for n, side in enumerate(sides) if n != open_side], axis=0)
             is_thick = edge > np.maximum(_EDGE_FRACTION * densest, _LEAST_EDGE)
-            findings.note("edge", [0], (edge * is_thick).max(keepdims=True))
+            log.note("edge", [0], (edge * is_thick).max(keepdims=True))
         self._damage, self._step_damage, self._edges = {}, [], []

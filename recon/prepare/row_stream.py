@@ -23,6 +23,7 @@ class Stage:
 
 
 def cut(rows: range, length: int) -> list[range]:
+    """Consecutive parts of `length` rows, of which the last may be shorter."""
     return [rows[first : first + length] for first in range(0, len(rows), length)]
 
 
@@ -77,12 +78,12 @@ def _through(
 
 
 def _join(held: deque[tuple[range, Array]], rows: range, most: int) -> Array:
-    """A copy, so that a stage which works in place cannot spoil the next block's margin."""
+    """Join blocks into a copy, so that a stage that works in place cannot spoil a margin."""
     parts = [
         block[:, max(rows.start - own.start, 0) : rows.stop - own.start] for own, block in held
     ]
     xp, (views, _, columns) = device_of(parts[0]).xp, parts[0].shape
-    # Always room for the `most` rows, since a GPU's pool would keep a block of every size.
+    # Allocate for `most` rows every time, or the GPU's memory pool would keep every size.
     room = xp.empty(views * most * columns, parts[0].dtype)
     joined = room[: views * len(rows) * columns].reshape(views, len(rows), columns)
     return xp.concatenate(parts, axis=1, out=joined)

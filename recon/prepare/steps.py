@@ -12,11 +12,25 @@ STAGES = ("transmission", "attenuation")
 
 @dataclass(frozen=True)
 class Step:
-    """Your own correction: `function(block, rows)` returns a block of the same shape.
+    """Your own correction, which `reconstruct`, `preview` and `tune` take in `steps`.
 
-    `block` is float32 (views, rows, columns) on the device, and may be changed in place. `rows` is
-    the `range` of the (binned) detector rows in it. It holds `margin` more rows on each side than
-    will be kept, where the detector has them.
+    Parameters
+    ----------
+    function
+        `function(block, rows)` returns a block of the same shape. `block` is float32 (views, rows,
+        columns) on the device, and may be changed in place. `rows` is the `range` of the binned
+        detector rows in it.
+    stage
+        "transmission" runs just before the logarithm, and "attenuation" after the built-in
+        corrections.
+    margin
+        Extra rows that the block has on each side, where the detector has them. They are dropped
+        afterwards.
+
+    Examples
+    --------
+    >>> clip = recon.Step(lambda block, rows: block.clip(0, 3))
+    >>> recon.reconstruct("scan.h5", "volume.h5", steps=[clip])
     """
 
     function: Callable[[Array, range], Array]

@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, Counts, Device, DiskArray, Layout
+from gdsbatch.toolkit import Array, Counts, Device, DiskArray, Layout, LruCache
 from recon.scans.stacks import Key, Stack
 
 _Result = TypeVar("_Result")
-_REMEMBERED = 2
+# The results that a `CachingLoader` keeps: averaged flats for this many sets of rows.
+_CACHED_RESULTS = 2
 
 
 class FrameLoader:
-    """Reads stacks for one job, within `limit` bytes, and keeps its counts."""
+    """Reads frames for one job, and counts the reads. `limit` is the job's memory limit."""
 
     def __init__(self, device: Device, engine: str, limit: int) -> None:
         self.device, self.engine, self.limit = device, engine, limit
@@ -34,8 +35,8 @@ class FrameLoader:
         with self._open(stack.layout, limit) as array:
             return array.plan(map(stack.index, keys))
 
-    def remembered(self, key: Hashable, make: Callable[[], _Result]) -> _Result:
-        """What `make` gives. A reader that serves many jobs may have kept it under `key`."""
+    def cached(self, key: Hashable, make: Callable[[], _Result]) -> _Result:
+        """The result of `make`. A loader that serves many jobs may have kept it under `key`."""
         return make()
 
     def _stored(
@@ -68,14 +69,12 @@ class CachingLoader(FrameLoader):
         super().__init__(device, engine, limit - limit // 3)
         self._room = limit // 3
         self._rows: dict[tuple[Hashable, int], Array] = {}
-        self._last: dict[Hashable, Any] = {}
+        self._results: LruCache[Any] = LruCache()
 
-    def remembered(self, key: Hashable, make: Callable[[], _Result]) -> _Result:
-        if key not in self._last:
-            if len(self._last) == _REMEMBERED:
-                del self._last[next(iter(self._last))]
-            self._last[key] = make()
-        return self._last[key]
+    def cached(self, key: Hashable, make: Callable[[], _Result]) -> _Result:
+        if (result := self._results.get(key)) is None:
+            result = self._results.put(key, make(), limit=_CACHED_RESULTS)
+        return result
 
     def _stored(
         self, stack: Stack, keys: Iterable[Key], limit: int

@@ -1,4 +1,4 @@
-"""The options as typed keywords. Do not edit: .ci/write_keywords.py generates this file."""
+"""The options as typed keywords. Do not edit: .ci/write_keywords.py writes it."""
 
 import os
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class ArrayScanKeywords(_Config, total=False):
     """The sample turned the other way: negate the angles."""
     angle_offset: float | str | None
     """Add this to every angle, which turns the image."""
-    views: Sequence[Span] | str | None
+    views: Sequence[Span] | Span | None
     """Use only these views."""
     columns: Span | None
     """Use only these columns; the rest is discarded."""
@@ -98,7 +98,7 @@ class FbpKeywords(_ComputeKeywords, total=False):
     """Only these slices."""
     rows: Span | None
     """Only the slices level with these rows of the file."""
-    region: Sequence[Span] | str | None
+    region: Sequence[Span] | Span | None
     """Only this part of each slice."""
     size: int | str | None
     """Voxels across a whole slice."""

@@ -27,9 +27,11 @@ class Messages:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def unheard(cls) -> "Messages":
+    def silent(cls) -> "Messages":
         """Messages that are kept but not shown."""
         return cls(_ignore)
+
+    unheard = silent
 
     def note(self, message: str) -> None:
         if message not in self.notes:

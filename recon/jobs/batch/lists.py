@@ -23,7 +23,7 @@ class BatchItem(NamedTuple):
     scan: Path
     # The output's name, without its suffix.
     name: str
-    # They beat the command's own.
+    # These override the command's options.
     options: dict[str, Any]
 
 
@@ -67,7 +67,7 @@ def read_list(path: Path) -> list[BatchItem]:
 
 
 def _toml_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    """Each `[[scan]]`, over the options at the top of the file."""
+    """Each `[[scan]]` table, with the options at the top of the file as its defaults."""
     common = _keyed(load_toml(path))
     tables = common.pop("scan", None) or common.pop("scans", None)
     if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
@@ -90,7 +90,7 @@ def _csv_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
     if first is None:
         raise InputError(f"{path} has no heading: its first line should be like scan,center")
     delimiter = max(",;\t", key=lines[first].count)
-    table = csv.loader(lines[first:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    table = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = []
     try:
         names = [option_name(name) for name in next(table)]
@@ -116,6 +116,6 @@ def _value(name: str, cell: str, delimiter: str) -> Any:
         return cell
     if not spec.metavar:
         return _SWITCHES.get(cell.lower(), cell)
-    # Where commas do not part the columns, one in a single number is its decimal mark.
+    # Where commas do not separate the columns, one in a single number is its decimal mark.
     is_number = "," not in spec.metavar and re.fullmatch(r"[-+]?\d+,\d+\s*\w*", cell)
     return cell.replace(",", ".") if is_number and delimiter != "," else cell

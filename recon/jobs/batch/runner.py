@@ -4,23 +4,24 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from gdsbatch import Error, InputError, StorageError
-from gdsbatch.toolkit import CPU, cause, format_size, free_space, reported_as, write_whole
-from recon.app.pictures import save_thumbnail
+from gdsbatch.toolkit import CPU, as_flags, cause, format_size, free_space, reported_as, write_whole
 from recon.jobs.batch.lists import BatchItem
 from recon.jobs.cluster import Workers, connected
-from recon.jobs.resumable import Storing
-from recon.pipeline.job import Job
+from recon.jobs.resumable import Computed, ResumableRun
+from recon.jobs.thumbnails import save_thumbnail
+from recon.pipeline.request import open_request
+from recon.scans.loading import FrameLoader
 from recon.settings.messages import Messages
 from recon.settings.options import overridden
 
 REPORT = "report.json"
 FORMAT_VERSION = 1
-# The last scan's staging may be held during the next if it is this small a part of the limit.
+# A scan may start while the previous one is being flushed, if that holds at most this of the limit.
 _OVERLAP_SHARE = 1 / 8
 
 
@@ -38,7 +39,7 @@ class Row:
 
 
 class Batch:
-    """Making one checks the names. `suffix` is empty for folders of TIFFs."""
+    """Creating one checks that no names collide. `suffix` is empty for folders of TIFFs."""
 
     def __init__(
         self,
@@ -58,8 +59,8 @@ class Batch:
         outputs = [folder / (stem + suffix) for stem in self._stems]
         self.rows = [Row(str(e.scan), str(path)) for e, path in zip(entries, outputs, strict=True)]
         self._check_names(outputs)
-        self._tail: Future[None] | None = None
-        self._tail_bytes = 0
+        self._finishing: Future[None] | None = None
+        self._finishing_bytes = 0
 
     def _check_names(self, outputs: list[Path]) -> None:
         # Some file systems ignore case.
@@ -80,65 +81,72 @@ class Batch:
         with connected(self._options) as workers, ThreadPoolExecutor(1, "recon-finish") as finisher:
             for entry, stem, row in zip(self._entries, self._stems, self.rows, strict=True):
                 try:
-                    storing = self._compute(entry, row, workers)
+                    run, computed = self._compute(entry, row, workers)
                 except Exception as error:
                     self._fail(row, error)
                     continue
                 self._wait()
-                self._tail = finisher.submit(self._finish, storing, stem, row)
-                self._tail_bytes = storing.plan.write_staging if storing.plan else 0
+                self._finishing = finisher.submit(self._finish, run, computed, stem, row)
+                self._finishing_bytes = (
+                    computed.plan.write_staging if computed and computed.plan else 0
+                )
             self._wait()
         self._save_report()
 
     def _wait(self) -> None:
-        if self._tail:
-            self._tail.result()
+        if self._finishing:
+            self._finishing.result()
 
-    def _compute(self, entry: BatchItem, row: Row, workers: Workers | None) -> Storing:
+    def _compute(
+        self, entry: BatchItem, row: Row, workers: Workers | None
+    ) -> tuple[ResumableRun, Computed | None]:
+        """Nothing is computed for a scan whose volume is already there."""
         options = overridden(self._options, entry.options)
-        messages = Messages(lambda message: self._say(f"warning: {entry.scan}: {message}"))
-        job = Job.open(entry.scan, options, messages, device=CPU if workers else None)
-        storing = Storing(job, row.output + "/" * (not self._suffix), workers)
-        changes = None if job.options.restart else storing.differences_from_output()
+        messages = Messages(lambda text: self._say(f"warning: {entry.scan}: {as_flags(text)}"))
+        request, context = open_request(entry.scan, options, messages, (), CPU if workers else None)
+        loader, held = context.loader, self._finishing_bytes
+        may_overlap = held <= _OVERLAP_SHARE * loader.limit
+        if may_overlap and self._finishing and not self._finishing.done():
+            smaller = FrameLoader(loader.device, loader.engine, loader.limit - held)
+            context = replace(context, loader=smaller)
+        run = ResumableRun(request, context, row.output + "/" * (not self._suffix), workers)
+        changes = None if request.options.restart else run.differences_from_output()
         if changes == []:
-            row.status = "skipped"
-            return storing
-        if changes and not job.options.overwrite:
+            return run, None
+        if changes and not request.options.overwrite:
             raise InputError(
                 f"{row.output} was made as another job: {'; '.join(changes)}. "
                 "--overwrite replaces it"
             )
-        if self._tail_bytes > _OVERLAP_SHARE * job.loader.limit:
+        if not may_overlap:
             self._wait()
-        elif self._tail and not self._tail.done():
-            job.loader.limit -= self._tail_bytes
-        storing.compute()
-        return storing
+        return run, run.compute()
 
-    def _finish(self, storing: Storing, stem: str, row: Row) -> None:
-        job, thumbnail = storing.job, self._folder / f"{stem}.png"
+    def _finish(self, run: ResumableRun, computed: Computed | None, stem: str, row: Row) -> None:
+        thumbnail = self._folder / f"{stem}.png"
         try:
-            if row.status == "skipped":
-                record = storing.output.record() or {}
-                row.result = {key: record[key] for key in ("center", "shape", "units")}
+            if computed:
+                row.result = run.finish(computed).as_json()
             else:
-                row.result = storing.finish().as_json()
+                record = run.output.record() or {}
+                row.result = {key: record[key] for key in ("center", "shape", "units")}
             if not self._is_dry:
-                if row.status != "skipped" or not thumbnail.exists():
-                    save_thumbnail(storing.output.path, job.slices, job.device, thumbnail)
+                if computed or not thumbnail.exists():
+                    save_thumbnail(
+                        run.output.path, run.request.slices, run.context.device, thumbnail
+                    )
                 row.thumbnail = str(thumbnail)
+            row.status = "skipped" if not computed else "planned" if self._is_dry else "done"
         except Exception as error:
             self._fail(row, error)
-        if row.status == "waiting":
-            row.status = "planned" if self._is_dry else "done"
-        if not job.options.quiet:
+        if not run.request.options.quiet:
             self._say(f"{row.status}: {row.scan}")
         self._save_report()
 
     def _fail(self, row: Row, error: Exception) -> None:
-        """Even a fault of our own in one scan should not cost the others their night."""
+        """Any failure is recorded, even a bug of ours, so that the other scans still run."""
         kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
-        row.status, row.error = "failed", kind + (str(error) or cause(error))
+        row.status, row.error = "failed", kind + as_flags(str(error) or cause(error))
         self._say(f"error: {row.scan}: {row.error}")
 
     @property

@@ -1,17 +1,18 @@
 """Cone-beam images against analytic spheres, a plain float64 FDK, a measured scan and ASTRA."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import scipy.io
+from scipy.ndimage import map_coordinates
+from scipy.spatial.transform import Rotation
 
 import recon
-from gdsbatch import InputError
+from gdsbatch import InputError, to_numpy
 from gdsbatch.runtime.device import choose_device
-from recon.algorithms import Method, choose_algorithm
-from recon.algorithms.base import Sizes
+from recon.algorithms.cone import back_project
 from recon.geometry.geometry import Geometry
+from recon.geometry.grid import Grid
+from recon.geometry.paths import ScanPath
 from tests import truth
 from tests.truth import Cone, relative_error
 
@@ -207,6 +208,7 @@ def test_the_limit_named_for_reading_once_does_so(small):
     assert recon.reconstruct(small, memory_limit=needed, **options).reads_per_row == 1
 
 
+@pytest.mark.gpu_quick
 def test_binning_and_cropping_keep_the_geometry(device):
     cone, spheres = scene(half_angle=3, columns=131, rows=101, views=150)
     frames = cone.project(spheres)
@@ -221,26 +223,35 @@ def test_binning_and_cropping_keep_the_geometry(device):
     assert relative_error(level, volume[20:23]) < 1e-4
 
 
-def test_any_matrices_can_be_back_projected(device):
-    """A detector turned on its side gives the same volume, with a column that depends on z."""
-    on = choose_device(device)
-    geometry = Geometry(
-        np.arange(40) * np.pi / 20, 24, 24, 11.5, 11.5, 60, False, 12, 1, (range(12),) * 2, 1
-    )
-    rows = np.random.default_rng(0).random((24, 40, 24), "f4")
-    volumes = []
-    for band, order in ((rows, [0, 1, 2]), (rows.transpose(2, 1, 0), [1, 0, 2])):
-        turned = dataclasses.replace(geometry)
-        vars(turned)["matrices"] = geometry.matrices[:, order]
-        vars(turned)["rows_for"] = lambda slices: range(24)
-        algorithm = choose_algorithm("direct", turned, on, Method("ramp", 0))
-        algorithm.allocate(Sizes(40, 1, 24))
-        algorithm._band(slice(0, 40))[...] = on.put(band)
-        out = on.xp.zeros((12, 12, 12), "f4")
-        algorithm.project(range(6, 18), slice(0, 40), out)
-        volumes.append(choose_device("cpu").put(out))
-    assert volumes[0].min() > 10
-    assert relative_error(*volumes) < 1e-5
+@pytest.mark.gpu_quick
+def test_any_path_can_be_back_projected(device):
+    """Sources anywhere, and detectors turned at random, against rays traced one by one."""
+    on, random, views, side = choose_device(device), np.random.default_rng(0), 12, 40
+    toward, across, down = Rotation.random(views, rng=0).as_matrix().transpose(1, 0, 2)
+    down = down + 0.1 * across
+    source, corner = -60 * toward, random.normal(0, 1, (views, 3)) - 19.5 * (across + down)
+    path = ScanPath(source, corner, across, down, is_parallel=False)
+    geometry = Geometry(path, Grid(12, 1.5, -18, (range(2, 11), range(1, 12))), side, side)
+    slices, band = range(6, 18), random.random((side, views, side), "f4")
+
+    k, j, i = np.meshgrid(slices, *geometry.grid.region, indexing="ij")
+    points = np.stack([(i - 5.5) * 1.5, (5.5 - j) * 1.5, (k + 0.5) * 1.5 - 18], axis=-1)
+    expected, rows_met = np.zeros(k.shape), []
+    for view in range(views):
+        # source + t (point - source) = corner + column across + row down
+        ray = points - source[view]
+        basis = np.stack(np.broadcast_arrays(ray, -across[view], -down[view]), axis=-1)
+        t, column, row = np.moveaxis(np.linalg.solve(basis, corner[view] - source[view]), -1, 0)
+        expected += t**2 * map_coordinates(band[:, view].astype(float), [row, column], order=1)
+        rows_met += [row.min(), row.max()]
+
+    rows = geometry.needs(slices).rows
+    assert (rows[0], rows[-1]) == (np.floor(min(rows_met)), np.ceil(max(rows_met)))
+    assert path.circle is None
+    out = on.xp.zeros(k.shape, "f4")
+    matrices = on.put(geometry.matrices.astype("f4" if on.is_gpu else "f8"))
+    back_project(on.put(band), rows, range(views), matrices, (1, 2, 6), out)
+    assert relative_error(to_numpy(out), expected) < 1e-5
 
 
 @pytest.mark.gpu

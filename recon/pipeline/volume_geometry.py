@@ -1,4 +1,4 @@
-"""The output grid: from a selection and a centre to a geometry and the slices wanted."""
+"""From the options and a centre to the slices that are wanted, and to a checked geometry."""
 
 import math
 
@@ -7,6 +7,8 @@ import numpy as np
 from gdsbatch import InputError
 from gdsbatch.toolkit import round_up
 from recon.geometry.geometry import Geometry
+from recon.geometry.grid import Grid
+from recon.geometry.paths import Circle
 from recon.geometry.weights import is_full_turn
 from recon.scans.selection import ScanSelection
 from recon.settings.messages import Messages
@@ -69,21 +71,16 @@ def build_geometry(selection: ScanSelection, center: float, messages: Messages) 
     if size > LARGEST_SIZE:
         raise InputError(f"slices of {size} voxels pass the limit of {LARGEST_SIZE}; use --bin")
     across, along = options.region or (None, None)
+    region = (
+        within(across, size, "--region", "rows of a slice"),
+        within(along, size, "--region", "columns of a slice"),
+    )
+    center_row = (selection.center_row + 0.5) / selection.row_bin - 0.5
+    source = selection.source and selection.source / options.bin
+    path = Circle(selection.angles, axis, center_row, source).path()
+    grid = Grid(size, voxel_in_pixels(selection) / options.bin, -(center_row + 0.5), region)
     geometry = Geometry(
-        angles=selection.angles,
-        rows=rows,
-        columns=columns,
-        center=axis,
-        center_row=(selection.center_row + 0.5) / selection.row_bin - 0.5,
-        source=selection.source and selection.source / options.bin,
-        is_offset=is_offset,
-        size=size,
-        voxel=voxel_in_pixels(selection) / options.bin,
-        region=(
-            within(across, size, "--region", "rows of a slice"),
-            within(along, size, "--region", "columns of a slice"),
-        ),
-        pixel=(selection.pixel or 1.0) * options.bin,
+        path, grid, rows, columns, is_offset, (selection.pixel or 1.0) * options.bin
     )
     _check_source(geometry)
     _warn_of_missing_arc(geometry, messages)
@@ -106,20 +103,21 @@ def _is_offset(selection: ScanSelection, is_aside: bool, messages: Messages) -> 
 
 
 def _check_source(geometry: Geometry) -> None:
-    corner = geometry.size * geometry.voxel / math.sqrt(2)
-    if geometry.source and geometry.source <= corner:
+    source, grid, pixel = geometry.circle.source, geometry.grid, geometry.pixel
+    corner = grid.size * grid.voxel / math.sqrt(2)
+    if source and source <= corner:
         raise InputError(
-            f"the source would lie inside the volume: --source-to-axis is "
-            f"{geometry.source * geometry.pixel:g} mm, and {geometry.size} voxels of "
-            f"{geometry.voxel * geometry.pixel:g} mm reach {corner * geometry.pixel:g} mm from the "
-            "axis. Check the units of the lengths, or lower --size"
+            f"the source would lie inside the volume: --source-to-axis is {source * pixel:g} mm, "
+            f"and {grid.size} voxels of {grid.voxel * pixel:g} mm reach {corner * pixel:g} mm from "
+            "the axis. Check the units of the lengths, or lower --size"
         )
 
 
 def _warn_of_missing_arc(geometry: Geometry, messages: Messages) -> None:
-    covered, missing = geometry.coverage, geometry.coverage.missing
-    needed = 2 * np.pi if geometry.is_offset else np.pi + 2 * np.abs(geometry.fan_angles).max()
-    if geometry.source and not geometry.is_full_turn:
+    weights = geometry.weights
+    covered, missing = weights.coverage, weights.coverage.missing
+    needed = 2 * np.pi if geometry.is_offset else np.pi + 2 * np.abs(weights.fan_angles).max()
+    if weights.is_short_scan:
         messages.note(f"a short scan of {np.degrees(covered.length):.1f} degrees")
         missing += max(needed, covered.length) - 2 * np.pi
     if missing > np.radians(0.1):

@@ -1,0 +1,22 @@
+"""Choosing the algorithm for a geometry."""
+
+from gdsbatch import InputError
+from gdsbatch.toolkit import Device
+from recon.algorithms.base import Algorithm
+from recon.algorithms.cone import Cone, FastCone
+from recon.algorithms.direct import Direct
+from recon.algorithms.filter import FilterSettings
+from recon.algorithms.fourier import Fourier
+from recon.geometry.geometry import Geometry
+
+
+def choose_algorithm(
+    name: str, geometry: Geometry, device: Device, settings: FilterSettings
+) -> Algorithm:
+    """The choice ignores which slices are wanted, so that any part matches the whole volume."""
+    if geometry.slices_are_rows:
+        return (Direct if name == "direct" else Fourier)(geometry, device, settings)
+    if name == "fourier":
+        raise InputError("--algorithm fourier is for parallel beam; cone beam takes auto or direct")
+    is_fast = name == "auto" and device.is_gpu and FastCone.suits(geometry)
+    return (FastCone if is_fast else Cone)(geometry, device, settings)

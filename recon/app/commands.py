@@ -1,0 +1,86 @@
+"""What each subcommand of `recon` does and prints, given its parsed options."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gdsbatch.toolkit import as_flags, console, lazy_module
+from recon.app.api import estimate_center, reconstruct_to_disk
+from recon.scans.scan import open_scan
+from recon.settings.messages import Messages
+
+# These bring in Pillow, which `recon run` should not wait for.
+if TYPE_CHECKING:
+    from recon.app import previews
+    from recon.jobs.batch import lists, runner
+else:
+    previews = lazy_module("recon.app.previews")
+    lists, runner = lazy_module("recon.jobs.batch.lists"), lazy_module("recon.jobs.batch.runner")
+
+
+def _report(facts: Any, text: str, options: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(facts))
+    if not options.get("quiet"):
+        print(as_flags(text), file=sys.stderr if as_json else sys.stdout)
+
+
+def run(scan: str, output: str, options: dict[str, Any], as_json: bool) -> None:
+    result = reconstruct_to_disk(scan, output, options, Messages(console.warn))
+    _report(result.as_json(), result.summary(), options, as_json)
+
+
+def batch(
+    scans: Sequence[str],
+    listed: Path | None,
+    folder: Path,
+    suffix: str,
+    options: dict[str, Any],
+    as_json: bool,
+) -> None:
+    items = lists.entries_named(scans) + (lists.read_list(listed) if listed else [])
+    jobs = runner.Batch(items, folder, suffix, options, lambda line: print(line, file=sys.stderr))
+    jobs.run()
+    _report(jobs.report(), jobs.table(), options, as_json)
+    jobs.raise_if_failed()
+
+
+def preview(
+    scan: str, output: Path, sweep: str | None, options: dict[str, Any], as_json: bool
+) -> None:
+    previewer = previews.Previewer(
+        scan, previews.with_swept(options, sweep), Messages(console.warn)
+    )
+    made = previews.make_preview(previewer, output, sweep, options.get("overwrite", False), False)
+    if as_json:
+        facts = {key: getattr(made, key) for key in ("labels", "center", "bytes_read", "warnings")}
+        print(json.dumps({"output": str(output), **facts}))
+    elif not options.get("quiet"):
+        print(f"{output}: {len(made.labels)} images, from {made.labels[0]} to {made.labels[-1]}")
+
+
+def info(scan: str, options: dict[str, Any], origins: dict[str, str], as_json: bool) -> None:
+    """`origins` names the settings file for each flag whose value came from there."""
+    opened = open_scan(scan, **options)
+    said, facts = opened._messages, opened._facts()
+    for warning in said.warnings:
+        console.warn(warning)
+    if as_json:
+        values = {name: value for name, (value, _) in facts.items()}
+        places = {name: origins.get(at, at) for name, (_, at) in facts.items() if at}
+        remarks = {"origins": places, "warnings": said.warnings, "notes": said.notes}
+        print(json.dumps(values | remarks))
+        return
+    for name, value, origin in opened._table():
+        print(f"{name:<22}{value:<20}{origins.get(origin, origin)}".rstrip())
+    for note in said.notes:
+        print(f"note: {note}")
+
+
+def center(scan: str, options: dict[str, Any], as_json: bool) -> None:
+    found = estimate_center(scan, options, messages := Messages(console.warn))
+    print(
+        json.dumps(found._asdict() | {"warnings": messages.warnings}) if as_json else found.center
+    )

@@ -1,0 +1,55 @@
+"""Small grey pictures of slices. A batch saves one beside each volume."""
+
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import gdsbatch
+from gdsbatch import StorageError, to_numpy
+from gdsbatch.toolkit import Array, Device, reported_as, slice_names
+
+TILE = 320
+_SHADOWS, _HIGHLIGHTS = 0.005, 0.998
+
+
+def shrink(image: Array, most: int) -> np.ndarray:
+    """Means of squares, at most `most` across."""
+    factor = math.ceil(max(image.shape) / most)
+    down, across = (min(factor, n) for n in image.shape)
+    height, width = image.shape[0] // down, image.shape[1] // across
+    squares = image[: height * down, : width * across].reshape(height, down, width, across)
+    return to_numpy(squares.mean(axis=3, dtype=np.float32).mean(axis=1))
+
+
+def grey_picture(values: np.ndarray, low: float, high: float) -> Image.Image:
+    scaled = (values.astype(np.float32) - low) / (high - low or 1)
+    return Image.fromarray((scaled.clip(0, 1) * 255).round().astype(np.uint8))
+
+
+def grey_window(images: Sequence[np.ndarray]) -> tuple[float, float]:
+    low, high = np.quantile(
+        np.concatenate([each[::2, ::2].ravel() for each in images]), [_SHADOWS, _HIGHLIGHTS]
+    )
+    return float(low), float(high)
+
+
+def as_png(picture: Image.Image) -> bytes:
+    encoded = io.BytesIO()
+    picture.save(encoded, "PNG", compress_level=1)
+    return encoded.getvalue()
+
+
+def save_thumbnail(volume: Path, slices: range, device: Device, path: Path) -> None:
+    """The middle slice of a published volume."""
+    middle = len(slices) // 2
+    alone = volume / slice_names(slices[middle], 1)[0]
+    with gdsbatch.open(
+        alone if alone.exists() else volume, device=str(device), engine="posix"
+    ) as array:
+        small = shrink(to_numpy(array[middle] if array.ndim == 3 else array[...]), TILE)
+    with reported_as(StorageError, f"write {path}"):
+        path.write_bytes(as_png(grey_picture(small, *grey_window([small]))))

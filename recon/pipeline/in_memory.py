@@ -1,0 +1,42 @@
+"""A whole reconstruction into a NumPy array."""
+
+import math
+
+import numpy as np
+
+from gdsbatch import to_numpy
+from gdsbatch.toolkit import CPU, Array
+from recon.pipeline.checks import check_finished, check_route
+from recon.pipeline.context import Context
+from recon.pipeline.planner import plan_job
+from recon.pipeline.progress import progress
+from recon.pipeline.request import JobRequest
+from recon.pipeline.resolving import resolve
+from recon.pipeline.result import Result, result_of
+from recon.pipeline.slab_buffers import InPlace
+from recon.pipeline.streaming import check_volume_fits, run, run_to
+
+
+def reconstruct_in_memory(request: JobRequest, context: Context) -> Result:
+    with context.device.computing():
+        check_route(request, context, None)
+        job, is_gpu = resolve(request, context), context.device.is_gpu
+        dtype, first, free = job.encoding.dtype, job.slices.start, CPU.memory_limit(None)
+        check_volume_fits(job, dtype.itemsize, free)
+        # On the CPU, the volume and the buffers share one memory.
+        limit = None if is_gpu else free - dtype.itemsize * math.prod(job.shape)
+        plan = plan_job(job, context, [job.slices], is_gpu or dtype != np.float32, limit=limit)
+        if request.options.dry_run:
+            return result_of(job, plan, context)
+        volume = np.empty(job.shape, dtype)
+
+        def deliver(start: int, slices: Array) -> None:
+            volume[start - first : start - first + len(slices)] = to_numpy(slices)
+
+        with progress(len(job.slices), request.options.quiet) as advance:
+            if plan.buffers:
+                run_to(deliver, job, plan, context, advance)
+            else:
+                run(job, plan, context, lambda: InPlace(volume, job.slices), advance)
+        check_finished(job, context)
+        return result_of(job, plan, context, volume=volume)

@@ -1,0 +1,64 @@
+"""The first phase of a reconstruction: what was asked for. Only metadata has been read.
+
+A reconstruction passes through four frozen values: `JobRequest`, `Job`, `Plan` and `Result`.
+Whatever accumulates on the way, such as warnings and timings, is in its `Context`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gdsbatch import InputError
+from gdsbatch.toolkit import Device, choose_device
+from recon.pipeline.context import Clock, Context
+from recon.pipeline.volume_geometry import choose_slices
+from recon.prepare.preparation import Preparation
+from recon.prepare.steps import Step
+from recon.scans.loading import FrameLoader
+from recon.scans.selection import ScanSelection, select
+from recon.settings.messages import Messages
+from recon.settings.options import Options
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    selection: ScanSelection
+    steps: tuple[Step, ...]
+    # The slices wanted, and the number of slices in the whole volume.
+    slices: range
+    all_slices: int
+
+    @classmethod
+    def of(cls, selection: ScanSelection, steps: Sequence[Step]) -> "JobRequest":
+        return cls(selection, tuple(steps), *choose_slices(selection))
+
+    @property
+    def options(self) -> Options:
+        return self.selection.options
+
+    @property
+    def units(self) -> str:
+        return "1/mm" if self.selection.pixel else "1/pixel"
+
+
+def open_request(
+    scan: Any,
+    options: Mapping[str, Any],
+    messages: Messages,
+    steps: Sequence[Step] = (),
+    device: Device | None = None,
+    loader: type[FrameLoader] = FrameLoader,
+) -> tuple[JobRequest, Context]:
+    """Check a scan against parsed options. A `device` replaces theirs, and uses posix reads."""
+    clock = Clock()
+    if not isinstance(steps, list | tuple) or not all(isinstance(s, Step) for s in steps):
+        raise InputError("steps must be a list of Step(function, stage=..., margin=...)")
+    messages.strict = options.get("strict", False)
+    selection = select(scan, options, messages)
+    engine = "posix" if device else selection.options.engine
+    device = device or choose_device(selection.options.device, messages.warn)
+    limit = device.memory_limit(selection.options.memory_limit)
+    request = JobRequest.of(selection, steps)
+    # This checks the corrections' options, so that an error comes before the slow centre search.
+    Preparation(selection, device, 0, steps)
+    return request, Context(loader(device, engine, limit), messages, clock)
