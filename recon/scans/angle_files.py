@@ -1,14 +1,17 @@
-"""Angles in text files, as people and spreadsheets save them."""
+"""Reading a file of angles: an HDF5 dataset, a `.npy`, or text from a person or spreadsheet."""
 
 import csv
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from gdsbatch import InputError
-from gdsbatch.toolkit import MIB
+from gdsbatch import InputError, toolkit
+from gdsbatch.toolkit import MIB, unreadable
+from recon.scans.contents import StoredAngles
+from recon.scans.hdf5_metadata import stored_angles
 from recon.settings.text import read_text
 
 _LARGEST_FILE = 16 * MIB
@@ -19,8 +22,20 @@ _COUNTER = r"(index|view|frame|projection|number|no|nr|n)\.?"
 _MOST_TITLES = 50
 
 
-def read_angle_file(path: Path) -> tuple[np.ndarray, str | None]:
-    """The angles, and their unit if a title gives one. Titles may come before the first."""
+def read_angle_file(given: str | os.PathLike[str]) -> StoredAngles:
+    """The angles in `FILE::/dataset`, in a `.npy` file, or in a text file."""
+    name, _, dataset = os.fspath(given).partition("::")
+    if dataset:
+        with toolkit.open_hdf5(Path(name)) as file:
+            return stored_angles(toolkit.find_dataset(file, dataset), os.fspath(given))
+    if name.lower().endswith(".npy"):
+        with unreadable(name, "a .npy file"):
+            return StoredAngles(np.load(name, mmap_mode="r"), None, name)
+    return StoredAngles(*_read_text_file(Path(name)), name)
+
+
+def _read_text_file(path: Path) -> tuple[np.ndarray, str | None]:
+    """The angles, and their unit if a title line above them names one."""
     text = read_text(path, "a list of angles", _LARGEST_FILE)
     lines = {
         number: line
@@ -33,14 +48,14 @@ def read_angle_file(path: Path) -> tuple[np.ndarray, str | None]:
 
 
 def _under_heading(lines: dict[int, str], path: Path) -> tuple[str, np.ndarray] | None:
-    """The titles and the angles of a table in which one column's heading says that it has them."""
+    """The title lines and angles of a table, or None unless exactly one heading names an angle."""
     numbers, texts = list(lines), list(lines.values())
     for top, heading in enumerate(texts[: min(_MOST_TITLES, len(texts) - 1)]):
         mark, body = max(";\t,", key=heading.count), texts[top + 1 :]
         names = heading.lower().split(mark)
         named = [n for n, name in enumerate(names) if re.search(_ANGLE, name)]
         is_table = len(names) > 1 and mark in body[0] and re.search(r"\d", body[0])
-        # These may be decimal commas, under a title that happens to hold a comma.
+        # Lines such as "12,5" may be decimals, under a title that happens to hold a comma.
         if len(named) != 1 or not is_table or all(re.fullmatch(r"-?\d+,\d+", e) for e in body):
             continue
         values = []
@@ -59,7 +74,7 @@ def _under_heading(lines: dict[int, str], path: Path) -> tuple[str, np.ndarray] 
 
 
 def _plain_list(lines: dict[int, str], path: Path) -> tuple[str, np.ndarray]:
-    """One angle a line, after an optional counting column."""
+    """The title lines and angles of a list with one angle a line, after an optional index."""
     lines = {n: line.replace('"', "").strip(" \t,;:\xa0") for n, line in lines.items()}
     titles = []
     while lines and not re.fullmatch(r"[-+\d.,;:\seE]*\d[.,]?", next(iter(lines.values()))):
@@ -87,7 +102,7 @@ def _angle_column(lines: dict[int, str], path: Path) -> np.ndarray:
         return np.array(rows, float).ravel()
     if all(len(row) == 2 for row in rows):
         index, angles = np.array(rows, float).T
-        # With one fraction throughout, "0,5" and "1,5" could as well be 0.5 and 1.5.
+        # If the second column is constant, "0,5" and "1,5" could as well be 0.5 and 1.5.
         if (np.diff(index) == 1).all() and np.ptp(angles):
             return angles
     raise InputError(

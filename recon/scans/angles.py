@@ -1,27 +1,18 @@
-"""Angles, from wherever they come, to degrees for every view of the file."""
+"""Choosing a scan's angles, from the options or its files, and converting them to degrees."""
 
 import os
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gdsbatch import InputError, to_numpy
-from gdsbatch.toolkit import unreadable
 from recon.scans.angle_files import read_angle_file
+from recon.scans.contents import StoredAngles
 from recon.settings.messages import Messages
 from recon.settings.options import Options
 
 # A span up to this could be a full turn in radians, with some over-scan.
 _RADIAN_SPAN = 2.2 * np.pi
-
-
-class StoredAngles(NamedTuple):
-    """Angles as a file holds them, with its word for their unit."""
-
-    values: np.ndarray
-    unit: str | None
-    origin: str
 
 
 def resolve_angles(
@@ -30,7 +21,10 @@ def resolve_angles(
     is_view: np.ndarray,
     messages: Messages,
 ) -> np.ndarray | None:
-    """Degrees, or None if nothing gives the angles. `is_view` covers all frames, flats too."""
+    """Degrees for every view, or None if neither the options nor the scan's files give angles.
+
+    `is_view` has an entry for each stored frame, flats and darks included.
+    """
     views = int(is_view.sum())
     given = options.angles
     if options.endpoint and not _is_range(given):
@@ -38,7 +32,7 @@ def resolve_angles(
     if _is_range(given):
         degrees = _given_degrees(_even_steps(given, views, options.endpoint), options)
     elif isinstance(given, str | os.PathLike):
-        degrees = _stored_degrees(_of_views(_read(given), is_view), options, messages)
+        degrees = _stored_degrees(_of_views(read_angle_file(given), is_view), options, messages)
     elif given is not None:
         degrees = _given_degrees(_checked(given, "the angles"), options)
     elif stored is not None:
@@ -52,23 +46,9 @@ def resolve_angles(
 
 
 def _of_views(stored: StoredAngles, is_view: np.ndarray) -> StoredAngles:
-    """The angles of flats and darks may be anything, NaN included."""
+    """Drop the angles of flats and darks before any check, since they may be NaN."""
     values = np.ravel(stored.values)
     return stored._replace(values=values[is_view]) if len(values) == len(is_view) else stored
-
-
-def _read(given: str | os.PathLike[str]) -> StoredAngles:
-    name, _, inner = os.fspath(given).partition("::")
-    if inner:
-        from gdsbatch.toolkit import find_dataset, open_hdf5
-        from recon.scans.readers.metadata import stored_angles
-
-        with open_hdf5(Path(name)) as file:
-            return stored_angles(find_dataset(file, inner), os.fspath(given))
-    if name.lower().endswith(".npy"):
-        with unreadable(name, "a .npy file"):
-            return StoredAngles(np.load(name, mmap_mode="r"), None, name)
-    return StoredAngles(*read_angle_file(Path(name)), name)
 
 
 def _is_range(given: Any) -> bool:
@@ -101,6 +81,7 @@ def _checked(values: Any, origin: str) -> np.ndarray:
 
 
 def _given_degrees(angles: np.ndarray, options: Options) -> np.ndarray:
+    """Convert angles given as a range or an array: degrees, unless the options say otherwise."""
     if options.angle_unit is None and np.ptp(angles) <= _RADIAN_SPAN:
         raise InputError(
             f"the angles span only {np.ptp(angles):.4g}, which looks like radians: "
@@ -110,6 +91,7 @@ def _given_degrees(angles: np.ndarray, options: Options) -> np.ndarray:
 
 
 def _stored_degrees(stored: StoredAngles, options: Options, messages: Messages) -> np.ndarray:
+    """Convert angles from a file. Their span checks a stated unit, or decides a missing one."""
     angles = _checked(stored.values, stored.origin)
     unit, span = options.angle_unit or (stored.unit or "").strip().lower()[:3], np.ptp(angles)
     if unit not in ("deg", "rad"):
@@ -132,6 +114,7 @@ def _stored_degrees(stored: StoredAngles, options: Options, messages: Messages) 
 
 
 def _match_count(degrees: np.ndarray, views: int, messages: Messages) -> np.ndarray:
+    """Drop a last angle that closes the turn, or repeats at the ends, to leave one per view."""
     if len(degrees) == views:
         return degrees
     if len(degrees) == views + 1 and views > 1:
@@ -142,7 +125,7 @@ def _match_count(degrees: np.ndarray, views: int, messages: Messages) -> np.ndar
                 f"{degrees[-1]:g}, closes the turn and is dropped"
             )
             return degrees[:-1]
-    # The stage stands still while flats and darks are taken.
+    # The stage stands still while flats and darks are taken, so a log repeats its end angles.
     moves = np.flatnonzero(np.abs(np.diff(degrees)) > 0.02 * np.ptp(degrees) / len(degrees))
     if len(moves) and moves[-1] + 2 - moves[0] == views:
         messages.warn(

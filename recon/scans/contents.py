@@ -1,41 +1,63 @@
-"""What a scan's own files say, before any option overrides it."""
+"""What a reader is given, and what it returns."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from recon.scans.angles import StoredAngles
+from gdsbatch.toolkit import Raw, format_of
 from recon.scans.stacks import Stack
+
+
+class ScanLocation(NamedTuple):
+    """A scan's file, folder or pattern, and the options that say which bytes are its frames."""
+
+    path: Path
+    dataset: str | None = None
+    raw: Raw | None = None
+
+    @property
+    def container(self) -> str:
+        """`zarr`, `series`, `raw`, `tiff`, `npy` or `mrc`; for any other name, `hdf5`."""
+        return format_of(self.path, self.raw)
+
+
+class StoredAngles(NamedTuple):
+    """Angles as a file holds them, the unit that it states, and where in it they were found."""
+
+    values: np.ndarray
+    unit: str | None
+    origin: str
 
 
 @dataclass
 class ScanContents:
-    """A reader fills one in. After that it is not changed."""
+    """What a scan's own files say, before any option overrides it. Only its reader changes it."""
 
     projections: Stack
     path: Path | None = None
     flats: tuple[Stack, ...] = ()
     darks: tuple[Stack, ...] = ()
     angles: StoredAngles | None = None
-    # Where the views lie among flats and darks: which of all the frames they are.
+    # If views, flats and darks are stored in one array: True for each frame that is a view.
     is_view: np.ndarray | None = None
     # Values of options, such as `pixel_size`, and where each was found.
     settings: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
-    # The scanner's own word on the centre, which the automatic one is checked against.
+    # The centre that the scanner recorded. It is only a check on the automatic centre.
     stated_center: float | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # Why it can be described but not reconstructed.
+    # An error message, if the scan can be described but not reconstructed.
     refusal: str | None = None
 
     def set(self, name: str, value: Any, origin: str) -> None:
+        """Record the value of the option `name`, and where in the files it was found."""
         self.settings[name], self.origins[name] = value, origin
 
     def check_square(self, across: float, down: float, where: str) -> None:
-        """Pixels are taken as square, which may put the outer rows only so far out of place."""
+        """Warn if treating the pixels as square moves the outer rows by over half a row."""
         if abs(down / across - 1) * self.projections.shape[1] / 2 > 0.5:
             self.warnings.append(
                 f"{where}: the pixels are {across:g} mm wide and {down:g} mm high, but are taken "

@@ -1,4 +1,4 @@
-"""Scans: frames, flats, darks, angles and geometry, from files or from arrays."""
+"""`Scan` and `open_scan`: what a reader found, with the user's options applied to it."""
 
 import os
 from pathlib import Path
@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import html_table
+from gdsbatch.toolkit import Raw, html_table
 from recon.scans.angles import resolve_angles
-from recon.scans.contents import ScanContents
-from recon.scans.readers import OPENING, open_frames, read_source
+from recon.scans.contents import ScanContents, ScanLocation
+from recon.scans.readers import read_scan
+from recon.scans.readers.flats_and_darks import open_frames
 from recon.scans.stacks import Stack
 from recon.settings.messages import Messages
 from recon.settings.options import (
@@ -22,8 +23,10 @@ from recon.settings.options import (
     takes_options,
 )
 
+# The options that make up a `ScanLocation`. When one of them changes, the scan is opened again.
+_LOCATING = ("dataset", "raw_shape", "raw_dtype", "raw_offset")
 _LENGTHS = ("pixel_size", "source_to_axis", "source_to_detector")
-# Shown only where they are known.
+# Unlike the lengths, these are listed in a scan's description only when they are known.
 _OTHERS = ("center_row", "detector_roll", "flat_value", "energy", "propagation_distance")
 _UNITS = {
     **dict.fromkeys((*_LENGTHS, "propagation_distance"), "mm"),
@@ -45,9 +48,9 @@ class Scan:
             raise InputError(f"Scan takes arrays; open a file with open_scan({projections!r})")
         if not isinstance(projections, ScanContents):
             projections = ScanContents(Stack(projections, "the projections"))
-        self._source = source = projections
+        self._source = contents = projections
         self._given = parse_options({**options, "angles": angles}, SCAN_GROUPS)
-        self._settings = overridden(source.settings, self._given)
+        self._settings = overridden(contents.settings, self._given)
         if self._given.get("values", "counts") != "counts" and "flat_value" not in self._given:
             self._settings.pop("flat_value", None)
         chosen = Options(**self._settings)
@@ -63,17 +66,18 @@ class Scan:
                 *(stack.part(None, self.views - 0.5) for stack in after),
             )
         self._messages = Messages.unheard()
-        self._messages.warnings += source.warnings
-        self._messages.notes += source.notes
-        is_view = np.ones(self.views, bool) if source.is_view is None else source.is_view
+        self._messages.warnings += contents.warnings
+        self._messages.notes += contents.notes
+        is_view = np.ones(self.views, bool) if contents.is_view is None else contents.is_view
         self.angles: np.ndarray | None = resolve_angles(
-            source.angles, chosen, is_view, self._messages
+            contents.angles, chosen, is_view, self._messages
         )
         self.pixel_size = chosen.pixel_size
         self.source_to_axis = chosen.source_to_axis
         self.source_to_detector = chosen.source_to_detector
 
     def _arranged_projections(self, chosen: Options) -> Stack:
+        """The projections with their axes named as the options say, and their size checked."""
         stored = self._source.projections
         stack = stored.arranged(chosen.axes) if chosen.axes else stored
         if stack is None or "views" not in stack.axes or not all(stack.shape):
@@ -90,17 +94,16 @@ class Scan:
     def _frames(
         self, kind: str, given: tuple[Any, ...] | None, chosen: Options
     ) -> tuple[Stack, ...]:
+        """The flats or darks (`kind` is "flat" or "dark"): those given, or else the scan's own."""
         if getattr(chosen, f"{kind}_value") is not None:
             if given:
                 raise InputError(f"give --{kind}s or --{kind}-value, not both")
             return ()
         stacks = getattr(self._source, f"{kind}s")
         if given is not None:
-            axes = self._projections.axes
-            frame = [
-                n for n, a in zip(self._projections.stored_shape, axes, strict=True) if a != "views"
-            ]
-            stacks = [open_frames(each, kind, chosen, tuple(frame)) for each in given]
+            sizes = zip(self._projections.axes, self._projections.stored_shape, strict=True)
+            frame_shape = tuple(size for axis, size in sizes if axis != "views")
+            stacks = [open_frames(each, kind, chosen, frame_shape) for each in given]
         return tuple(self._arranged_frames(stack, kind) for stack in stacks)
 
     def _arranged_frames(self, stack: Stack, kind: str) -> Stack:
@@ -128,27 +131,27 @@ class Scan:
 
     def _facts(self) -> dict[str, tuple[Any, str]]:
         """Each value that describes the scan, and where it came from."""
-        source, name = self._source, self._projections.name
+        contents, name = self._source, self._projections.name
         facts: dict[str, tuple[Any, str]] = {
             **{key: (getattr(self, key), name) for key in ("views", "rows", "columns")},
             "dtype": (str(self.dtype), name),
         }
         for key, stacks in (("flats", self._flats), ("darks", self._darks)):
             facts[key] = getattr(self, key), ", ".join(dict.fromkeys(each.name for each in stacks))
-        origin = "--angles" if "angles" in self._given else source.angles and source.angles.origin
+        stored = contents.angles.origin if contents.angles else ""
         for key, place in (("first_angle", 0), ("last_angle", -1)):
-            facts[key] = (
-                None if self.angles is None else float(self.angles[place]) + 0.0,
-                origin or "",
-            )
+            # Adding zero turns -0.0 into 0.0.
+            angle = None if self.angles is None else float(self.angles[place]) + 0.0
+            facts[key] = angle, "--angles" if "angles" in self._given else stored
         for key in (*_LENGTHS, *(key for key in _OTHERS if key in self._settings)):
-            origin = flag(key) if key in self._given else source.origins.get(key, "")
+            origin = flag(key) if key in self._given else contents.origins.get(key, "")
             facts[key] = self._settings.get(key), origin
-        if source.stated_center is not None and source.path:
-            facts["stated_center"] = source.stated_center, source.path.name
+        if contents.stated_center is not None and contents.path:
+            facts["stated_center"] = contents.stated_center, contents.path.name
         return facts
 
     def _table(self) -> list[tuple[str, str, str]]:
+        """The facts as rows of text: name, value with its unit, and origin."""
         rows = []
         for name, (value, origin) in self._facts().items():
             text = f"{value:.7g} {_UNITS.get(name, '')}" if isinstance(value, float) else str(value)
@@ -162,8 +165,8 @@ class Scan:
         )
 
     def _repr_html_(self) -> str:
-        said = [*self._messages.warnings, *self._messages.notes]
-        return html_table(f"Scan of {self._projections.name}", self._table(), said)
+        messages = [*self._messages.warnings, *self._messages.notes]
+        return html_table(f"Scan of {self._projections.name}", self._table(), messages)
 
 
 @takes_options(*SCAN_GROUPS)
@@ -172,18 +175,19 @@ def open_scan(path: str | os.PathLike[str], **options: Any) -> Scan:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected a path or a Scan, not {type(path).__name__}; try Scan(array)")
     parsed = parse_options(options, SCAN_GROUPS)
-    source = read_source(Path(path), Options(**parsed))
-    source.path = source.path and source.path.absolute()
-    return Scan(source, **parsed)
+    dataset, *raw = map(parsed.get, _LOCATING)
+    contents = read_scan(ScanLocation(Path(path), dataset, Raw.of(*raw)))
+    contents.path = contents.path and contents.path.absolute()
+    return Scan(contents, **parsed)
 
 
 def with_options(scan: Scan | str | os.PathLike[str], options: dict[str, Any]) -> Scan:
-    """The scan, opened if it is a path, with these parsed options over its own."""
+    """The scan, opened if it is a path, with these parsed options overriding its own."""
     if not isinstance(scan, Scan):
         return open_scan(scan, **options)
     if not options:
         return scan
     merged = overridden(scan._given, options)
-    if scan._source.path and any(merged.get(name) != scan._given.get(name) for name in OPENING):
+    if scan._source.path and any(merged.get(name) != scan._given.get(name) for name in _LOCATING):
         return open_scan(scan._source.path, **merged)
     return Scan(scan._source, **merged)

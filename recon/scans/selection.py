@@ -1,4 +1,4 @@
-"""A scan and its options, checked against each other: which measurements are used, and how."""
+"""Checking a job's options against its scan, and selecting the views and columns to use."""
 
 import math
 from collections.abc import Mapping
@@ -15,13 +15,13 @@ from recon.settings.messages import Messages, listed
 from recon.settings.options import SCAN_GROUPS, Options, specs
 from recon.settings.parsing import within
 
-# Each group of flats takes the memory of a frame. More than this are averaged instead.
+# Each group of flats takes the memory of a frame. With more groups, all flats are averaged.
 _MOST_FLAT_GROUPS = 64
 
 
 @dataclass(frozen=True)
 class ScanSelection:
-    """Views, columns and lengths are the file's own, before binning."""
+    """The part of a scan that a job uses. Views, columns and lengths are those before binning."""
 
     scan: Scan
     options: Options
@@ -32,9 +32,11 @@ class ScanSelection:
     # Radians, for the selected views.
     angles: np.ndarray
     columns: range
+    # The columns that see only air, if they were given.
     air: range | None
-    # The pixel as seen at the axis, in mm, and the source's distance in such pixels.
+    # The pixel size at the rotation axis, in mm, if it is known.
     pixel: float | None
+    # The distance from the X-ray source to the axis in such pixels, or None for a parallel beam.
     source: float | None
 
     @property
@@ -61,34 +63,34 @@ class ScanSelection:
 
     @property
     def read_columns(self) -> range:
-        """The air columns may lie outside those that are reconstructed."""
+        """The columns to read: those to reconstruct, widened to include the air columns."""
         air = self.air or self.columns
         return range(min(air.start, self.columns.start), max(air.stop, self.columns.stop))
 
     @property
     def flat_groups(self) -> dict[float, tuple[Stack, ...]]:
-        """The flats by where among the views they were taken. Unknown places make one group."""
+        """The flats grouped by their position among the views; one group if any is unknown."""
         positions = sorted({stack.position for stack in self.flats if stack.position is not None})
-        if not 1 < len(positions) <= _MOST_FLAT_GROUPS or any(
-            s.position is None for s in self.flats
-        ):
+        is_any_unknown = any(stack.position is None for stack in self.flats)
+        if is_any_unknown or not 1 < len(positions) <= _MOST_FLAT_GROUPS:
             return {0.0: self.flats}
         return {at: tuple(s for s in self.flats if s.position == at) for at in positions}
 
     def file_rows(self, rows: range) -> range:
-        """The file's rows behind binned rows. Only unbinned rows may have a step."""
+        """The file's rows that make up these binned rows. Only unbinned rows may have a step."""
         return range(rows.start * self.row_bin, rows.stop * self.row_bin, rows.step)
 
 
 def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSelection:
+    """Apply parsed options to a `Scan` or a path, and refuse those that do not fit it."""
     scan = with_options(scan, {key: parsed[key] for key in parsed if key in specs(SCAN_GROUPS)})
     options, stack = Options(**{**scan._settings, **parsed}), scan._projections
     if scan._source.refusal:
         raise InputError(scan._source.refusal)
     if scan.angles is None:
-        said = "".join(f" ({note})" for note in scan._messages.notes if "angle" in note)
+        reasons = "".join(f" ({note})" for note in scan._messages.notes if "angle" in note)
         raise InputError(
-            f"{stack.name} comes with no angles{said}; give --angles FILE or --angles 0:180"
+            f"{stack.name} comes with no angles{reasons}; give --angles FILE or --angles 0:180"
         )
     messages.notes += scan._messages.notes
     for warning in scan._messages.warnings:
@@ -115,18 +117,20 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
     )
     flats, darks = _flats_and_darks(scan, options)
     pixel, source = _beam(scan, options)
-    _check_companions(parsed, options)
+    _check_dependent_options(parsed, options)
     return ScanSelection(
         scan, options, stack, flats, darks, views, angles, columns, air, pixel, source
     )
 
 
 def _views(stack: Stack, options: Options, messages: Messages) -> np.ndarray:
+    """The numbers of the selected views. Views that were never written are refused."""
     spans = options.views or (slice(None),)
     views = np.unique(np.concatenate([within(s, len(stack), "--views", "views") for s in spans]))
     unwritten, holes = stack.unwritten(), stack.layout and stack.layout.holes
     if holes == "fill" and options.values == "attenuation":
-        # Zarr leaves out a chunk of zeros, which here is air.
+        # Zarr stores no chunk that is all zeros, and zero attenuation is air, so only a view
+        # without any stored chunk counts as unwritten.
         unwritten = np.flatnonzero(stack.written() == 0)
     elif holes == "gaps" and 0 < stack.written().max() < 1:
         messages.warn(f"{stack.name} has no source for a part of every frame, which reads as fill")
@@ -157,8 +161,8 @@ def _flats_and_darks(scan: Scan, options: Options) -> tuple[tuple[Stack, ...], t
     return scan._flats, scan._darks
 
 
-def _check_companions(given: Mapping[str, Any], options: Options) -> None:
-    """An option that would do nothing is more likely a mistake than a wish."""
+def _check_dependent_options(given: Mapping[str, Any], options: Options) -> None:
+    """Refuse an option that has no effect without another, since that is probably a mistake."""
     if "phase" not in given and "delta_beta" in given:
         raise InputError("--delta-beta needs --phase paganin")
     if "rings" not in given and given.keys() & {"ring_size", "ring_snr"}:
@@ -168,6 +172,7 @@ def _check_companions(given: Mapping[str, Any], options: Options) -> None:
 
 
 def _beam(scan: Scan, options: Options) -> tuple[float | None, float | None]:
+    """The `pixel` and `source` of a `ScanSelection`."""
     to_axis, to_detector = scan.source_to_axis, scan.source_to_detector
     if options.beam == "parallel" or (options.beam == "auto" and not (to_axis or to_detector)):
         # A cone-beam scan taken as parallel keeps its magnification.

@@ -16,9 +16,11 @@ Key = tuple[np.ndarray, range, range]
 
 
 class Stack:
-    """Frames of (rows, columns), behind a layout or in an array, stored in any order of axes.
+    """Frames of (rows, columns), stored in any order of axes.
 
-    `gap` names a missing file. `position` is where among the views its frames were taken.
+    `data` is the `Layout` of an array on disk, or a NumPy or CuPy array. `gap` names the first
+    missing file of a series. For flats, `position` says when they were taken: 4.5 is between
+    views 4 and 5.
     """
 
     def __init__(self, data: Any, name: str = "", gap: str | None = None) -> None:
@@ -40,6 +42,7 @@ class Stack:
         self._frames: np.ndarray | None = None
 
     def _sizes(self, stored: tuple[int, ...]) -> list[int]:
+        """Reorder sizes of the stored axes to (frames, rows, columns). A missing axis has 1."""
         return [dict(zip(self.axes, stored, strict=True)).get(axis, 1) for axis in AXES]
 
     @property
@@ -56,13 +59,13 @@ class Stack:
         return self.shape[0]
 
     def part(self, frames: np.ndarray | None, position: float | None = None) -> "Stack":
-        """These of the stored frames, or with None the same ones."""
+        """A stack of the stored frames with these numbers. None keeps the present frames."""
         part = copy.copy(self)
         part._frames, part.position = self._frames if frames is None else frames, position
         return part
 
     def arranged(self, axes: tuple[str, ...]) -> "Stack | None":
-        """The same data with its axes named so, if their number fits."""
+        """The same data with these names for its axes, or None if there are too many or few."""
         if len(axes) != len(self.axes):
             return None
         stack = copy.copy(self)
@@ -89,7 +92,7 @@ class Stack:
     def unwritten(self) -> np.ndarray:
         """The frames of which some part was never written."""
         written = self.written()
-        # Between a detector's modules there are gaps in every frame.
+        # A detector made of modules has gaps in every frame, so compare with the fullest frame.
         has_gaps = self.layout and self.layout.holes == "gaps" and written.any()
         return np.flatnonzero(written < (written.max() if has_gaps else 1))
 
@@ -98,6 +101,7 @@ class Stack:
         return limit_to_read(self.layout, device, nbytes) if self.layout else 0
 
     def index(self, key: Key) -> tuple[Any, ...]:
+        """The index into the stored array that selects `key`. Regular steps become a slice."""
         frames, *plane = key
         frames = frames if self._frames is None else self._frames[frames]
         steps = np.diff(frames)
@@ -108,7 +112,7 @@ class Stack:
         return tuple(parts[AXES.index(axis)] for axis in self.axes)
 
     def upright(self, indexed: Array) -> Array:
-        """What `index` selected, as (frames, rows, columns)."""
+        """Transpose the data that `index` selected to (frames, rows, columns)."""
         order = [self.axes.index(axis) for axis in AXES if axis in self.axes]
         return indexed.transpose(order)[
             tuple(slice(None) if a in self.axes else None for a in AXES)

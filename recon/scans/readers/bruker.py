@@ -1,79 +1,83 @@
-"""Bruker SkyScan's `.log`. Its signs are taken as TIGRE's reader takes them."""
+"""Bruker SkyScan's `.log`. The signs of its angles and offsets follow TIGRE's reader."""
 
 from pathlib import Path
 
 import numpy as np
 
 from gdsbatch import InputError
-from recon.scans.angles import StoredAngles
-from recon.scans.contents import ScanContents
-from recon.scans.readers.scanner import Settings, frames_of
+from recon.scans.contents import ScanContents, ScanLocation, StoredAngles
+from recon.scans.readers.scanner import Settings, find_frames, settings_files
 
 
 def _settings(path: Path) -> Settings:
     return Settings(path, "System", "Acquisition")
 
 
-def is_bruker_log(path: Path) -> bool:
+def _is_bruker_log(path: Path) -> bool:
     try:
         return bool(_settings(path).text("Object to Source (mm)"))
     except InputError:
         return False
 
 
-def read_bruker(path: Path) -> ScanContents:
+def sniff(location: ScanLocation) -> bool:
+    return bool(settings_files(location, ".log", _is_bruker_log))
+
+
+def read(location: ScanLocation) -> ScanContents:
+    (path,) = settings_files(location, ".log", _is_bruker_log)
     settings = _settings(path)
     shape = settings.shape("Number of Files", "Number of Rows", "Number of Columns")
     prefix = settings.text("Filename Prefix") or path.stem
     # Some versions count one file that is not a view.
     counts = range(max(shape[0] - 1, 1), shape[0] + 1)
-    source = frames_of(settings, path.parent, prefix, shape, counts)
+    contents = find_frames(settings, path.parent, prefix, shape, counts)
     sense = -1 if settings.text("Rotation Direction").upper() == "CW" else 1
     step = sense * settings.number("Rotation Step (deg)")
     origin = settings.origin("Rotation Step")
-    source.angles = StoredAngles(step * np.arange(len(source.projections)), "deg", origin)
+    contents.angles = StoredAngles(step * np.arange(len(contents.projections)), "deg", origin)
 
-    source.set("beam", "cone", path.name)
-    to_axis = settings.copy_length("Object to Source (mm)", source, "source_to_axis")
-    to_detector = settings.copy_length("Camera to Source (mm)", source, "source_to_detector")
+    contents.set("beam", "cone", path.name)
+    to_axis = settings.copy_length("Object to Source (mm)", contents, "source_to_axis")
+    to_detector = settings.copy_length("Camera to Source (mm)", contents, "source_to_detector")
     if to_axis and to_detector:
         # The image's pixel size is calibrated, and the camera's only nominal.
         scale = to_detector / to_axis / 1000
-        settings.copy_length("Image Pixel Size (um)", source, "pixel_size", scale)
+        settings.copy_length("Image Pixel Size (um)", contents, "pixel_size", scale)
     if line := settings.number("Optical Axis (line)", 0):
         # Lines count from the bottom.
-        source.set("center_row", shape[1] - 0.5 - line, settings.origin("Optical Axis"))
-    _set_white_level(settings, source)
-    _name_what_is_not_applied(settings, source)
-    return source
+        contents.set("center_row", shape[1] - 0.5 - line, settings.origin("Optical Axis"))
+    _set_white_level(settings, contents)
+    _report_ignored_settings(settings, contents)
+    return contents
 
 
-def _set_white_level(settings: Settings, source: ScanContents) -> None:
+def _set_white_level(settings: Settings, contents: ScanContents) -> None:
     if settings.text("Flat Field Correction").upper().startswith("OFF"):
-        source.notes.append("the scanner did not correct these frames, so they need --flats")
+        contents.notes.append("the scanner did not correct these frames, so they need --flats")
     elif (level := settings.number("Reference Intensity", 0)) > 0:
-        source.set("flat_value", level, settings.origin("Reference Intensity"))
+        contents.set("flat_value", level, settings.origin("Reference Intensity"))
     elif 1 <= (depth := settings.number("Depth (bits)", 16)) <= 32:
-        source.set("flat_value", 2**depth - 1, settings.origin("Depth"))
-        source.notes.append(
+        contents.set("flat_value", 2**depth - 1, settings.origin("Depth"))
+        contents.notes.append(
             "the log gives no white level, so full scale is taken; --air-columns measures it"
         )
 
 
-def _name_what_is_not_applied(settings: Settings, source: ScanContents) -> None:
+def _report_ignored_settings(settings: Settings, contents: ScanContents) -> None:
     path = settings.path
     if (count := settings.number("Number of connected scans", 1)) > 1:
-        source.warnings.append(
+        contents.warnings.append(
             f"{path.name} is one of {count:g} connected scans, which are not joined: "
             "each is reconstructed alone"
         )
     if rotation := settings.number("Image Rotation", 0):
-        source.warnings.append(
+        contents.warnings.append(
             f"{settings.origin('Image Rotation')}, {rotation:g} degrees, is not applied; "
             "if the scanner has not straightened the frames, set --detector-roll"
         )
     if any(path.parent.glob("*_TS.csv")):
-        source.warnings.append("the thermal shifts in the _TS.csv file are not applied")
+        contents.warnings.append("the thermal shifts in the _TS.csv file are not applied")
     trajectory = settings.text("Scanning Trajectory")
     if trajectory and trajectory.upper() != "ROUND":
-        source.refusal = f"{path} has a {trajectory} trajectory; only a round one is supported"
+        contents.refusal = f"{path} has a {trajectory} trajectory; only a round one is supported"

@@ -3,24 +3,41 @@
 import math
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from gdsbatch import InputError
 from gdsbatch.toolkit import TIFF_SUFFIXES, Extents, Layout, series_layout, some
-from recon.scans.contents import ScanContents
+from recon.scans.contents import ScanContents, ScanLocation
 from recon.scans.stacks import Stack
 from recon.settings.options import LARGEST_SIZE, MOST_VIEWS
 from recon.settings.text import read_text
 
 
-def _plain(key: str) -> str:
+def settings_files(
+    location: ScanLocation, suffix: str, is_ours: Callable[[Path], bool] = bool
+) -> list[Path]:
+    """The file itself if it has this suffix, or such files in a folder that `is_ours` accepts."""
+    if not (path := location.path).is_dir():
+        return [path] if path.suffix.lower() == suffix else []
+    names = os.listdir(path) if location.container == "series" and not location.raw else []
+    files = sorted(path / name for name in names if name.lower().endswith(suffix))
+    found = [file for file in files if not file.name.startswith(".") and is_ours(file)]
+    # The scanner's own reconstruction leaves a copy of the settings, named `*_rec`.
+    found = [file for file in found if not file.stem.lower().endswith("_rec")] or found
+    if len(found) > 1:
+        raise InputError(f"{path} holds several scans' settings; name one: {some(found)}")
+    return found
+
+
+def _normalised(key: str) -> str:
     return re.sub(r"[^a-z0-9]", "", key.lower().replace("µ", "u").replace("\ufffd", "u"))
 
 
 class Settings:
-    """`key=value` lines in some sections. Case, spaces and punctuation in keys do not count."""
+    """The `key=value` lines of an INI file's `sections`. Keys match by letters and digits alone."""
 
     def __init__(self, path: Path, *sections: str) -> None:
         self.path = path
@@ -29,12 +46,12 @@ class Settings:
         for line in map(str.strip, read_text(path, "a scanner's settings").splitlines()):
             key, equals, value = line.partition("=")
             if line.startswith("[") and not equals:
-                is_wanted = _plain(line.split("]")[0]) in map(_plain, sections)
+                is_wanted = _normalised(line.split("]")[0]) in map(_normalised, sections)
             elif is_wanted and equals and not line.startswith((";", "#")):
-                self._values.setdefault(_plain(key), []).append(value.strip())
+                self._values.setdefault(_normalised(key), []).append(value.strip())
 
     def text(self, key: str) -> str:
-        values = self._values.get(_plain(key), [""])
+        values = self._values.get(_normalised(key), [""])
         if len(set(values)) > 1:
             raise InputError(f"{self.path} gives {key} twice, as {values[0]} and {values[-1]}")
         return values[0]
@@ -43,7 +60,7 @@ class Settings:
         if not (text := self.text(key)) and default is not None:
             return default
         try:
-            # Scanners write no thousands' marks, but some follow the computer's decimal comma.
+            # Scanners write no thousands separator, but some use the locale's decimal comma.
             value = float(text.replace(",", "."))
         except ValueError:
             value = math.nan
@@ -62,12 +79,12 @@ class Settings:
         return f"{key} in {self.path.name}"
 
     def copy_length(
-        self, key: str, source: ScanContents, name: str, scale: float = 1.0
+        self, key: str, contents: ScanContents, name: str, scale: float = 1.0
     ) -> float | None:
-        """Give `source` a length, unless it is absent or a placeholder."""
+        """Set the option `name` to the length under `key`, if there is a positive one."""
         if (value := self.number(key, 0) * scale) <= 0:
             return None
-        source.set(name, value, self.origin(key))
+        contents.set(name, value, self.origin(key))
         return value
 
     def shape(self, views: str, rows: str, columns: str) -> tuple[int, int, int]:
@@ -75,10 +92,14 @@ class Settings:
         return self.count(views, MOST_VIEWS), *sides
 
 
-def frames_of(
+def find_frames(
     settings: Settings, folder: Path, prefix: str, shape: tuple[int, int, int], counts: range
 ) -> ScanContents:
-    """The TIFFs named `prefix` and a number, of which there should be one of `counts`."""
+    """Find the views: the TIFFs in `folder` that are named `prefix` and a number.
+
+    `shape` is what the settings state, and `counts` the numbers of files that agree with it.
+    Without any such file, the scan can still be described, but not reconstructed.
+    """
     numbered: dict[int, Path] = {}
     left_out = []
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():

@@ -1,16 +1,22 @@
-"""Numbers with units in HDF5 files."""
+"""Reading strings, angles and numbers with units from HDF5 files."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import h5py
 import numpy as np
 
 from gdsbatch import InputError
-from recon.scans.angles import StoredAngles
-from recon.scans.contents import ScanContents
+from gdsbatch.toolkit import lazy_module
+from recon.scans.contents import ScanContents, StoredAngles
 from recon.settings.options import MOST_VIEWS
 from recon.settings.parsing import millimetres_in
+
+if TYPE_CHECKING:
+    import h5py
+else:
+    h5py = lazy_module("h5py")
 
 
 def text_of(stored: Any) -> str:
@@ -26,6 +32,7 @@ def unit_of(dataset: h5py.Dataset) -> str:
 
 
 def per_frame(dataset: h5py.Dataset, origin: str) -> np.ndarray:
+    """Read a dataset that should hold one number for each frame, after checking its size."""
     if dataset.dtype.kind not in "iuf" or not 0 < (dataset.size or 0) <= 2 * MOST_VIEWS:
         raise InputError(
             f"{origin} must be a number for each frame, not {dataset.shape} of {dataset.dtype}"
@@ -38,17 +45,22 @@ def stored_angles(dataset: h5py.Dataset, origin: str) -> StoredAngles:
 
 
 def kiloelectronvolts_in(unit: str) -> float | None:
+    """The number of keV in one `unit`, or None for an unknown unit."""
     return {"kev": 1.0, "ev": 1e-3}.get(unit.strip().lower())
 
 
 def find_quantity(
     nodes: Mapping[str, Any],
     places: Iterable[str],
-    source: ScanContents,
+    contents: ScanContents,
     scale_of: Callable[[str], float | None] = millimetres_in,
     is_signed: bool = False,
 ) -> tuple[float, str] | None:
-    """The first usable value and its place. One without a unit is too often a placeholder."""
+    """The first positive, constant value among the datasets at `places`, and its path.
+
+    `scale_of` gives the factor for the dataset's unit. A value without a known unit is often a
+    placeholder, so it is skipped, with a note in `contents`. With `is_signed`, the sign is dropped.
+    """
     for place in places:
         dataset = nodes.get(place)
         if not isinstance(dataset, h5py.Dataset) or dataset.dtype.kind not in "iuf":
@@ -59,5 +71,5 @@ def find_quantity(
             continue
         if scale := scale_of(unit_of(dataset)):
             return value * scale, place
-        source.notes.append(f"{place} is {value:g} with no known unit, so it is not used")
+        contents.notes.append(f"{place} is {value:g} with no known unit, so it is not used")
     return None
