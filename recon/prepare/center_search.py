@@ -1,4 +1,4 @@
-"""Finding the rotation axis in one sinogram, from the fact that opposite rays are one line."""
+"""Finding the rotation axis in one sinogram, by matching rays from opposite sides."""
 
 import math
 from typing import NamedTuple
@@ -8,11 +8,15 @@ import numpy as np
 from recon.algorithms.fft import fast_length
 from recon.geometry.weights import coverage
 
+# A half turn is resampled to at most this many views.
 _MOST_VIEWS = 900
-# Smoothing along the row, in pixels. It quiets noise and makes the scores smooth between pixels.
+# Smoothing along the row, in pixels. It reduces noise and makes the scores smooth between pixels.
 _BLUR = 1.2
+# A candidate centre needs about this many columns that are seen from both sides.
 _LEAST_OVERLAP = 8
+# With this agreement, no other starting point is tried.
 _GOOD_SCORE = 0.98
+# From this many views on, the odd and the even ones also give estimates of their own.
 _VIEWS_TO_SPLIT = 120
 # Estimates this many pixels apart halve the confidence.
 _DOUBT = 2.0
@@ -26,12 +30,15 @@ class CenterEstimate(NamedTuple):
 
 
 def find_axis(sinogram: np.ndarray, angles: np.ndarray, source: float | None) -> CenterEstimate:
-    """`sinogram` is attenuation as (views, columns); `source` is in pixels, None for parallel."""
+    """The column of the rotation axis, from attenuation as (views, columns) and angles in radians.
+
+    `source` is the X-ray source's distance from the axis in pixels, or None for a parallel beam.
+    """
     found = best_match(sinogram, angles, source)
     if len(angles) < _VIEWS_TO_SPLIT or not found.confidence:
         return found
-    # A smooth sample agrees with itself about many columns. Then noise picks one, and the two
-    # halves of the views pick different ones.
+    # A smooth sample matches its mirror image about many columns, and then noise decides. That
+    # shows as different answers from the odd and the even views.
     order = np.argsort(angles, kind="stable")
     even, odd = (
         best_match(sinogram[half], angles[half], source, found.center)
@@ -44,7 +51,7 @@ def find_axis(sinogram: np.ndarray, angles: np.ndarray, source: float | None) ->
 def best_match(
     sinogram: np.ndarray, angles: np.ndarray, source: float | None, near: float | None = None
 ) -> CenterEstimate:
-    """As `find_axis`, with only the agreement as its confidence."""
+    """As `find_axis`, without the check of odd against even views. `near` is a first guess."""
     width = sinogram.shape[1]
     middle = (width - 1) / 2
     if not np.ptp(sinogram):
@@ -94,12 +101,14 @@ class _Views:
         self._length = fast_length(2 * self._width)
 
     def _parallel(self, fan: np.ndarray, half_turn: int) -> tuple[np.ndarray, np.ndarray]:
-        """One half turn of parallel views, and which of their rays were measured."""
+        """Half turn 0 or 1 as parallel views, and a mask of the rays that were measured.
+
+        `fan` is each column's angle to the central ray.
+        """
         directions = (np.arange(self._half) / self._half + half_turn) * np.pi
         wanted = np.mod(directions[:, None] + (fan if fan.any() else fan[:1]) + 1e-7, 2 * np.pi)
-        along = np.concatenate(
-            [self._along[-1:] - 2 * np.pi, self._along, self._along[:1] + 2 * np.pi]
-        )
+        # The measured angles, with one more at each end where the circle closes.
+        along = np.r_[self._along[-1] - 2 * np.pi, self._along, self._along[0] + 2 * np.pi]
         before = np.minimum(along.searchsorted(wanted, side="right") - 1, len(along) - 2)
         gap = np.diff(along)[before]
         is_measured = gap < 3.5 * self._step
@@ -124,7 +133,10 @@ class _Views:
     def _agreement(
         self, p: np.ndarray, p_seen: np.ndarray, q: np.ndarray, q_seen: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For each 2c, p[x] against q[2c - x]: a score up to 1, and the mean squared difference."""
+        """Compare p[x] with q[2c - x], for every centre c in steps of half a pixel.
+
+        Returns a score of at most 1 and the mean squared difference, both indexed by 2c.
+        """
         mean, spread = p.mean(), p.var() + q.var()
         sums = np.zeros((6, self._length // 2 + 1), complex)
         for rows in np.array_split(np.arange(len(p)), math.ceil(len(p) / 32)):

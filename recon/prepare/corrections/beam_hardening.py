@@ -8,7 +8,7 @@ from gdsbatch.toolkit import Array
 
 
 def linearise(block: Array, coefficients: Sequence[float]) -> Array:
-    """C1 p + C2 p^2 + ... of attenuation p."""
+    """Replace attenuation p by C1 p + C2 p^2 + ..., with the coefficients C1, C2, ..."""
     result = block * np.float32(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result += np.float32(coefficient)

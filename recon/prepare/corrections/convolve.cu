@@ -1,10 +1,10 @@
-// Convolves along rows, with other taps for each column.
+// Convolves each column down the rows, with its own filter taps. Edge rows repeat outwards.
 //
-// `block` is (frames, rows, columns), and `out` is (frames, kept, columns) for the rows from
-// `first`. `taps` is (lags, columns) from lag -margin on, filled with zeros to a multiple of RUN.
-// Edge rows repeat outwards. A thread has RUN rows of one column, and slides a window of as many
-// inputs down in registers, so each input and tap is loaded once for RUN products.
-// blockIdx is (frame, stretch of columns, run of rows).
+// Layout: `block` is (frames, rows, columns). `out` is (frames, kept, columns), for the rows from
+// `first` on. `taps` is (lags, columns), from lag -margin on, padded with zeros to a multiple of RUN.
+// Threads: a thread computes RUN rows of one column. It slides a window of RUN inputs down in
+// registers, so each input and tap is loaded once for RUN products. blockIdx.x is the frame,
+// blockIdx.y a range of columns, and blockIdx.z a run of rows.
 
 constexpr int RUN = 16;
 

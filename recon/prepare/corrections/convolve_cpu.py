@@ -1,4 +1,4 @@
-"""The CPU twin of convolve.cu."""
+"""The CPU version of convolve.cu. Each call computes the frames `start:stop`."""
 
 import numba
 import numpy as np
@@ -20,9 +20,7 @@ def convolve_rows(
             sums = out[frame, row]
             sums[:] = 0
             for lag in range(2 * margin + 1):
-                line, tap = (
-                    block[frame, min(max(first + row + lag - margin, 0), rows - 1)],
-                    taps[lag],
-                )
+                line = block[frame, min(max(first + row + lag - margin, 0), rows - 1)]
+                tap = taps[lag]
                 for c in range(columns):
                     sums[c] += tap[c] * line[c]

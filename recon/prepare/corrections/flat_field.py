@@ -1,4 +1,4 @@
-"""Dark and flat correction, and judging the frames that it uses."""
+"""Dark and flat correction, and finding the frames and pixels that it cannot use."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _ISOLATED = 0.1
 
 
 class Response(NamedTuple):
-    """`gains` is each flat less the dark, or NaN where a pixel cannot be used."""
+    """Each flat minus the dark, with NaN at unusable pixels; and how many pixels are bad."""
 
     gains: np.ndarray
     dead: int
@@ -31,23 +31,26 @@ def response(flats: np.ndarray, dark: np.ndarray, saturated: np.ndarray) -> Resp
 
 
 def usable_frames(flats: np.ndarray, darks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From each frame's level: which flats saw the beam, and which darks did not."""
+    """From each frame's grey level: masks of the flats that are lit and darks that are not."""
     bright = flats.max(initial=-np.inf, where=np.isfinite(flats))
     is_dark = darks < 0.9 * bright if np.isfinite(bright) else np.isfinite(darks)
     floor = darks[is_dark].min() if is_dark.any() else 0.0
-    return flats >= floor + 0.25 * (bright - floor), is_dark & ~(
-        darks > floor + 0.1 * abs(bright - floor)
-    )
+    is_too_bright = darks > floor + 0.1 * abs(bright - floor)
+    return flats >= floor + 0.25 * (bright - floor), is_dark & ~is_too_bright
 
 
 def normalise(block: Array, dark: Array, gain: Array) -> None:
+    """Turn counts into transmission, in place."""
     with np.errstate(invalid="ignore", over="ignore"):
         block -= dark
         block /= gain
 
 
 def normalise_between(block: Array, dark: Array, gains: Array, places: np.ndarray) -> None:
-    """Each view has the gain at its place among `gains`. Places rise from view to view."""
+    """As `normalise`, with each view's gain interpolated between groups of flats.
+
+    `places` has a fractional index into `gains` for each view, and must not decrease.
+    """
     before = np.minimum(places.astype(int), len(gains) - 2)
     for group in np.unique(before).tolist():
         views = slice(*before.searchsorted([group, group + 1]))
@@ -58,7 +61,7 @@ def normalise_between(block: Array, dark: Array, gains: Array, places: np.ndarra
 
 
 def normalise_by_air(block: Array, air: slice, is_transmission: bool) -> None:
-    """Make the air columns of every row of every view read as air."""
+    """Scale or shift each row of each view in place, so that its air columns average to air."""
     level = block[:, :, air].mean(axis=2, keepdims=True)
     if is_transmission:
         block /= level

@@ -2,13 +2,16 @@
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, blocks_for, device_of, in_threads, launch
+from gdsbatch.toolkit import Array, Kernel, blocks_for, device_of, in_threads, lazy_module
 
-# The longest line whose keys fit every GPU's shared memory.
+stripes_cpu = lazy_module("recon.prepare.corrections.stripes_cpu")
+
+_SORT = Kernel(__file__, "stripes.cu", "sort_lines")
+_UNSORT = Kernel(__file__, "stripes.cu", "unsort_lines")
+# The median keeps its window in registers, so it is compiled for a few window sizes.
+_MEDIANS = {n: Kernel(__file__, "stripes.cu", "median", SLOTS=n) for n in (31, 63, 127, 255)}
+# The longest line whose sort keys fit in every GPU's shared memory.
 _MOST_SORTED = 8192
-# The windows that kernels/stripes.cu is compiled for.
-WINDOWS = (31, 63, 127, 255)
-_STRETCH = 256
 
 
 def sort_views(lines: Array) -> Array:
@@ -16,23 +19,26 @@ def sort_views(lines: Array) -> Array:
     device, (rows, columns, views) = device_of(lines), lines.shape
     order = device.xp.empty(lines.shape, np.int32)
     if not device.is_gpu:
-        in_threads(
-            _sort_keys, rows * columns, *(e.reshape(-1, views) for e in (lines, order)), most=64
-        )
+        flattened = lines.reshape(-1, views), order.reshape(-1, views)
+        in_threads(_sort_keys, rows * columns, *flattened, most=64)
     elif views > _MOST_SORTED:
+        # A sixteenth of a row at a time keeps the 64-bit keys small.
         for row in range(rows):
             for first in range(0, columns, step := blocks_for(columns, 16)):
                 _sort_keys(first, first + step, lines[row], order[row])
     else:
         padded = max(1 << (views - 1).bit_length(), 64)
-        grid, block = (rows * columns,), (min(padded // 2, 256),)
-        arguments = lines, order, views, padded
-        launch(__package__, "stripes.cu:sort_lines", grid, block, *arguments, shared=8 * padded)
+        arguments = {"lines": lines, "order": order, "views": views, "padded": padded}
+        _SORT.launch((rows * columns,), (min(padded // 2, 256),), shared=8 * padded, **arguments)
     return order
 
 
 def _sort_keys(start: int, stop: int, lines: Array, order: Array) -> None:
-    """Keys of a value and its place sort stably, and far faster than a stable sort does."""
+    """Sort lines `start:stop` by 64-bit keys: a value's bits above its index.
+
+    That is stable, and far faster than a stable `argsort`. Adding zero turns -0.0 into 0.0, and
+    flipping the bits of negative values makes floats compare as integers.
+    """
     xp, part = device_of(lines).xp, lines[start:stop]
     bits = (part + np.float32(0)).view(np.int32)
     keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64) << 32
@@ -43,27 +49,28 @@ def _sort_keys(start: int, stop: int, lines: Array, order: Array) -> None:
 
 
 def unsort_views(lines: Array, order: Array, out: Array) -> None:
+    """Undo `sort_views`: write each value to `out` at the view that `order` gives."""
+    rows, columns, views = lines.shape
     if device_of(lines).is_gpu:
-        grid, arguments = (lines.shape[0] * lines.shape[1],), (lines, order, out, lines.shape[2])
-        launch(__package__, "stripes.cu:unsort_lines", grid, (256,), *arguments)
-        return
-    for row in range(len(lines)):
-        np.put_along_axis(out[row], order[row], lines[row], axis=1)
+        _UNSORT.launch((rows * columns,), (256,), lines=lines, order=order, out=out, views=views)
+    else:
+        for row in range(rows):
+            np.put_along_axis(out[row], order[row], lines[row], axis=1)
 
 
 def median_across(lines: Array, size: int) -> Array:
-    """The running median of `size` columns, made odd. Columns are mirrored at the edges."""
+    """The running median of `size` columns, rounded up to odd. The edges are mirrored."""
     device, (rows, columns, views) = device_of(lines), lines.shape
     lines = device.xp.ascontiguousarray(lines)
-    out, size = device.xp.empty_like(lines), min(size | 1, WINDOWS[-1])
+    out, size = device.xp.empty_like(lines), min(size | 1, max(_MEDIANS))
     if device.is_gpu:
-        kernel = f"stripes.cu:median_{next(slots for slots in WINDOWS if slots >= size)}"
-        # With few lines, short stretches keep more of the GPU busy.
-        stretch = _STRETCH if views > 1 else 8
+        kernel = _MEDIANS[min(slots for slots in _MEDIANS if slots >= size)]
+        # The columns that one thread computes. With one view, fewer keep more of the GPU busy.
+        stretch = 256 if views > 1 else 8
         grid = blocks_for(rows * views, 128), blocks_for(columns, stretch)
-        launch(__package__, kernel, grid, (128,), lines, out, *lines.shape, size, stretch)
+        shape = {"rows": rows, "columns": columns, "views": views}
+        kernel.launch(grid, (128,), lines=lines, out=out, size=size, stretch=stretch, **shape)
     else:
-        from recon.prepare.corrections.stripes_cpu import LANES, median
-
-        in_threads(median, rows * blocks_for(views, LANES), lines, out, size)
+        groups = rows * blocks_for(views, stripes_cpu.LANES)
+        in_threads(stripes_cpu.median, groups, lines, out, size)
     return out

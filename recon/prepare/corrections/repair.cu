@@ -1,8 +1,11 @@
-// Replaces values outside (low, high), NaN included, by interpolation along their line.
+// Replaces values outside (low, high), NaN included, by linear interpolation along their line.
+// A line without any good value is filled with `blank`.
 //
-// `lines` is (lines, columns) and is changed in place; `counts` gets the bad values of each line.
-// A block has one line. Its threads first mark the bad values in shared memory, so that filling
-// does not change what counts as bad; then the thread at the start of each bad run fills that run.
+// Layout: `lines` is (lines, width) and is changed in place. `counts` gets each line's number of bad
+// values.
+// Threads: a thread block has one line. Its threads first mark the bad values in shared memory, so
+// that filling does not change what counts as bad. Then the thread at the start of each run of bad
+// values fills that run.
 
 constexpr int MOST_COLUMNS = 1 << 15;
 

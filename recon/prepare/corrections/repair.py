@@ -2,7 +2,11 @@
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, device_of, in_threads, launch
+from gdsbatch.toolkit import Array, Kernel, device_of, in_threads, lazy_module
+
+repair_cpu = lazy_module("recon.prepare.corrections.repair_cpu")
+
+_REPAIR = Kernel(__file__, "repair.cu", "repair")
 
 # Larger values would overflow in the transforms.
 _LARGEST = np.float32(1e30)
@@ -18,12 +22,12 @@ def repair(block: Array, is_transmission: bool) -> Array:
     device, (views, rows, columns) = device_of(block), block.shape
     counts = device.xp.empty((views, rows), np.int32)
     low = _SMALLEST_TRANSMISSION if is_transmission else -_LARGEST
-    bounds = low, _LARGEST, np.float32(is_transmission)
+    # Air has a transmission of 1, and an attenuation of 0.
+    air = np.float32(is_transmission)
     if device.is_gpu:
-        arguments = block, counts, columns, *bounds
-        launch(__package__, "repair.cu:repair", (views * rows,), (128,), *arguments)
+        limits = {"low": low, "high": _LARGEST, "blank": air}
+        _REPAIR.launch((views * rows,), (128,), lines=block, counts=counts, width=columns, **limits)
     else:
-        from recon.prepare.corrections.repair_cpu import repair as twin
-
-        in_threads(twin, views * rows, block.reshape(-1, columns), counts.reshape(-1), *bounds)
+        lines = block.reshape(-1, columns)
+        in_threads(repair_cpu.repair, len(lines), lines, counts.reshape(-1), low, _LARGEST, air)
     return counts

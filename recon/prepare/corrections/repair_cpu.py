@@ -1,4 +1,4 @@
-"""The CPU twin of repair.cu."""
+"""The CPU version of repair.cu. Each call repairs the lines `first:last`."""
 
 import numba
 import numpy as np

@@ -31,7 +31,7 @@ def average_rows(block: Array, rows: range, keep: range, taps: np.ndarray) -> Ar
 
 
 def roll_margin(shape: tuple[int, int], pivot: tuple[float, float], roll: float) -> int:
-    """How many rows away `unroll` looks."""
+    """The extra rows that `unroll` needs above and below those that it returns."""
     down, across = (max(abs(at), abs(n - 1 - at)) for n, at in zip(shape, pivot, strict=True))
     return math.ceil(across * abs(math.sin(roll)) + down * (1 - math.cos(roll))) + 2
 
@@ -39,7 +39,7 @@ def roll_margin(shape: tuple[int, int], pivot: tuple[float, float], roll: float)
 def unroll(
     block: Array, rows: range, keep: range, pivot: tuple[float, float], roll: float
 ) -> Array:
-    """Rows `keep` as a detector would see them that was not rolled about `pivot` (row, column).
+    """Undo a detector's roll about `pivot` (row, column), and return the rows `keep`.
 
     Interpolation is cubic (Keys 1981), since linear would blur visibly.
     """
@@ -60,6 +60,7 @@ def unroll(
 
 
 def _cubic_taps(position: Array, extent: int) -> list[tuple[Array, Array]]:
+    """The four indices and weights that interpolate at each position. Edges repeat outwards."""
     floor = device_of(position).xp.floor(position)
     t, index = (position - floor).astype(np.float32), floor.astype(np.int64)
     weights = (

@@ -1,6 +1,6 @@
-"""Rings in a slice are stripes in its sinogram. These remove them from attenuation.
+"""Ring removal. A ring in a slice is a stripe in its sinogram.
 
-Each may overwrite the block that it is given.
+Each method takes a block of attenuation, may overwrite it, and returns the corrected block.
 """
 
 import math
@@ -11,13 +11,16 @@ from gdsbatch.toolkit import Array, device_of
 from recon.prepare.corrections.ranks import median_across, sort_views, unsort_views
 from recon.prepare.corrections.repair import repair
 
-# Wide stripes and dead columns are judged against this many windows' columns.
+# The window for wide stripes and dead columns, as a multiple of the window `size`.
 _WIDE = 3
-# The least scatter that a column's roughness is taken to have, as a fraction of its neighbours'.
+# A lower bound on the scatter of the columns' relative roughness, so that in clean data no small
+# difference counts as an outlier.
 _LEAST_ROUGHNESS = 0.25
-_MOST_DEAD = 1 / 3
-# The same for the columns' offsets, in attenuation.
+# The same bound for the columns' offsets, in attenuation.
 _LEAST_OFFSET = 1e-3
+# If this fraction of a row's columns seems dead, none is treated as dead.
+_MOST_DEAD = 1 / 3
+# Stripes are looked for in this many bins, each the mean of neighbouring views or ranks.
 _BINS = 32
 # The order of the Daubechies wavelet, and the damping's width in half-cycles per scan.
 _ORDER, _SIGMA = 8, 1.0
@@ -33,10 +36,10 @@ def remove_by_sorting(block: Array, size: int) -> Array:
 
 
 def remove_all(block: Array, size: int, snr: float) -> Array:
-    """Dead, wide, partial and full stripes in turn, after Vo et al. 2018.
+    """Remove dead, wide, partial and full stripes in turn, after Vo et al. 2018.
 
-    The paper's medians also cut the sample's own slopes and peaks. Here they see what is left of
-    the sinogram without its slopes, and only what lasts over many views or ranks is removed.
+    The paper's median filters also flatten the sample's own slopes and peaks. So here the slopes
+    are subtracted before filtering, and only what persists over many views or ranks is removed.
     """
     device, (views, rows, columns) = device_of(block), block.shape
     to_bins, from_bins = map(device.put, _binning(views))
@@ -52,7 +55,7 @@ def remove_all(block: Array, size: int, snr: float) -> Array:
     bins = (flat @ to_bins).reshape(rows, columns, -1)
     flat -= _narrow_stripes(bins, size, 2).reshape(len(flat), -1) @ from_bins
 
-    # The paper's normalisation. It also levels peaks of the mean that are the sample's own.
+    # The paper's normalisation. It also flattens peaks of the mean that belong to the sample.
     means = lines.mean(axis=2, keepdims=True)
     lines -= means - median_across(means, size)
     restored = block.reshape(lines.shape)
@@ -77,20 +80,23 @@ def _jumps(bins: Array, size: int) -> Array:
     return steps - median_across(steps, size)
 
 
-def _lasting(values: Array, count: int) -> Array:
-    """The running median of `count` bins."""
+def _median_of_bins(values: Array, count: int) -> Array:
+    """The running median over `count` bins, which keeps only what persists."""
     return median_across(values.transpose(0, 2, 1), count).transpose(0, 2, 1)
 
 
 def _narrow_stripes(bins: Array, size: int, parts: int) -> Array:
-    """Those that last over most of one of `parts` of the bins."""
+    """The narrow stripes that persist over most of a window of 1 / `parts` of the bins."""
     window = max(size // 2, 3)
     level = _jumps(bins, window).cumsum(axis=1)
-    return _lasting(level - median_across(level, window), bins.shape[2] // parts)
+    return _median_of_bins(level - median_across(level, window), bins.shape[2] // parts)
 
 
 def _wide_stripes(bins: Array, size: int, snr: float) -> Array:
-    """A wide stripe's two edges are jumps in every bin. The sample's edges move from bin to bin."""
+    """The offsets of wide stripes, whose edges are jumps at the same columns in every bin.
+
+    The sample's edges are jumps too, but they move from bin to bin.
+    """
     jumps, count = _jumps(bins, size), bins.shape[2]
     sort_views(jumps)
     low, middle, high = (jumps[:, :, count * n // 4] for n in (1, 2, 3))
@@ -103,7 +109,7 @@ def _wide_stripes(bins: Array, size: int, snr: float) -> Array:
 
 
 def _interpolate_dead(block: Array, size: int, snr: float) -> None:
-    """A dead pixel varies far less from view to view than its neighbours, and a wild one more."""
+    """Interpolate columns that vary far less (dead) or far more (noisy) than their neighbours."""
     xp = device_of(block).xp
     steps = block[1:] - block[:-1]
     roughness = xp.abs(steps, out=steps).mean(axis=0)
@@ -117,7 +123,10 @@ def _interpolate_dead(block: Array, size: int, snr: float) -> None:
 
 
 def _outliers(values: Array, snr: float, least_scatter: float) -> Array:
-    """Columns, with their neighbours, far off the line through the sorted values (algorithm 4)."""
+    """A mask of the outlying columns and their neighbours (Vo et al. 2018, algorithm 4).
+
+    A line is fitted to the middle half of the sorted values. Outliers lie far beyond its ends.
+    """
     xp, count = device_of(values).xp, values.shape[1]
     ordered = values.copy()
     sort_views(ordered[None])

@@ -1,8 +1,19 @@
-// Sorting and median filters for stripe removal. Arrays are (rows, columns, views).
+// Sorting and median filters for stripe removal.
+//
+// Layout: every array is (rows, columns, views). A line is the `views` values of one detector pixel,
+// which are contiguous.
+// Threads: `sort_lines` and `unsort_lines` have a thread block for each line. In `median` a thread
+// has one view of one row and a range of columns, so that neighbouring threads read neighbouring
+// views.
 
-// Sorts each line of `views` values in place, stably, and gives each value's old place in `order`.
-// A block has one line, in shared memory as `padded` (a power of two) keys: a value's bits, made to
-// sort as an integer, above its place. The network is Batcher's bitonic one.
+// The largest window of `median`, which keeps it in registers. ranks.py compiles a few sizes.
+#ifndef SLOTS
+#define SLOTS 31
+#endif
+
+// Sorts each line in place, stably, and writes each value's old index to `order`.
+// The line is held in shared memory as `padded` (a power of two) 64-bit keys: the value's bits,
+// changed so that they compare as an integer, above its index. The sort is Batcher's bitonic network.
 extern "C" __global__ void sort_lines(float* lines, int* order, long long views, long long padded) {
     extern __shared__ unsigned long long keys[];
     const int count = views, size = padded;
@@ -14,7 +25,8 @@ extern "C" __global__ void sort_lines(float* lines, int* order, long long views,
     }
     for (int run = 2; run <= size; run *= 2) {
         for (int step = run / 2; step > 0; step /= 2) {
-            // With shorter steps, a warp meets only the keys that it had in the last one.
+            // In steps under 32 a warp touches only keys that it had in the previous step, so it
+            // need not wait for the other warps.
             if (step >= 32 || run == 2) __syncthreads(); else __syncwarp();
             for (int pair = threadIdx.x; pair < size / 2; pair += blockDim.x) {
                 const int low = 2 * pair - (pair & (step - 1));
@@ -34,7 +46,7 @@ extern "C" __global__ void sort_lines(float* lines, int* order, long long views,
     }
 }
 
-// Puts sorted values back in their old places. A block has one line.
+// Undoes `sort_lines`: writes each value to `out` at its old index.
 extern "C" __global__ void unsort_lines(
     const float* __restrict__ lines, const int* __restrict__ order, float* __restrict__ out,
     long long views) {
@@ -42,9 +54,8 @@ extern "C" __global__ void unsort_lines(
     for (int n = threadIdx.x; n < views; n += blockDim.x) out[start + order[start + n]] = lines[start + n];
 }
 
-// A thread walks along `stretch` columns of one view, keeping the window sorted in registers. The
-// window is filled to SLOTS with infinities of both signs, so that the median's slot is fixed.
-template <int SLOTS>
+// Slides the window along `stretch` columns, keeping it sorted: each step removes one value and
+// inserts one. Unused slots hold infinities of both signs, so the median is always the middle slot.
 __device__ void slide(const float* line, float* out, int columns, long long views, int size, int stretch) {
     const float infinity = __int_as_float(0x7f800000);
     const int reach = size / 2, start = blockIdx.y * stretch, stop = min(start + stretch, columns);
@@ -68,17 +79,12 @@ __device__ void slide(const float* line, float* out, int columns, long long view
     }
 }
 
-// The median of `size` (odd, at most SLOTS) columns, which are mirrored at the edges.
-// blockIdx is (stretch of rows and views, stretch of columns).
-#define MEDIAN(SLOTS)                                                                              \
-    extern "C" __global__ void median_##SLOTS(                                                     \
-        const float* __restrict__ lines, float* __restrict__ out, long long rows,                  \
-        long long columns, long long views, long long size, long long stretch) {                   \
-        const long long n = (long long)blockIdx.x * blockDim.x + threadIdx.x;                      \
-        const long long first = n / views * columns * views + n % views;                           \
-        if (n < rows * views) slide<SLOTS>(lines + first, out + first, columns, views, size, stretch); \
-    }
-MEDIAN(31)
-MEDIAN(63)
-MEDIAN(127)
-MEDIAN(255)
+// The running median of `size` columns (odd, at most SLOTS), which are mirrored at the edges.
+// blockIdx.x and threadIdx.x choose the row and the view, and blockIdx.y the range of columns.
+extern "C" __global__ void median(
+    const float* __restrict__ lines, float* __restrict__ out, long long rows, long long columns,
+    long long views, long long size, long long stretch) {
+    const long long n = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+    const long long first = n / views * columns * views + n % views;
+    if (n < rows * views) slide(lines + first, out + first, columns, views, size, stretch);
+}

@@ -1,4 +1,7 @@
-"""The CPU twin of the median in stripes.cu. Its vectors hold the windows of neighbouring views."""
+"""The CPU version of the median in stripes.cu.
+
+The windows of `LANES` neighbouring views lie side by side, so that the compiler vectorises them.
+"""
 
 import numba
 import numpy as np
@@ -14,7 +17,7 @@ def _mirrored(column: int, columns: int) -> int:
 
 @numba.njit(nogil=True, cache=True, fastmath={"nnan", "nsz"})
 def median(start: int, stop: int, lines: np.ndarray, out: np.ndarray, size: int) -> None:
-    """Each index is `LANES` views of one row."""
+    """Compute the groups `start:stop`. A group is `LANES` views of one row."""
     _, columns, views = lines.shape
     reach, groups = size // 2, -(-views // LANES)
     window = np.empty((size + 1, LANES), np.float32)
@@ -25,10 +28,8 @@ def median(start: int, stop: int, lines: np.ndarray, out: np.ndarray, size: int)
         count = min(LANES, views - first)
         window[:], leaving[:] = np.inf, np.inf
         for c in range(-2 * reach, columns):
-            old, new = (
-                lines[row, _mirrored(c - reach - 1, columns)],
-                lines[row, _mirrored(c + reach, columns)],
-            )
+            old = lines[row, _mirrored(c - reach - 1, columns)]
+            new = lines[row, _mirrored(c + reach, columns)]
             for lane in range(count):
                 leaving[lane] = old[first + lane] if c > 0 else np.inf
                 coming[lane] = new[first + lane]

@@ -1,9 +1,13 @@
-// Replaces each pixel that is over `factor` times the median of its 3 x 3 by that median.
+// Replaces each pixel that is over `factor` times the median of its 3 x 3 neighbourhood by that
+// median. Edge pixels repeat outwards.
 //
-// `block` is (views, rows, columns), and `out` is (views, kept, columns) for the rows from `first`.
-// Edge pixels repeat outwards. blockIdx.x is the view, blockIdx.y a stretch of columns, and a thread
-// walks down one column, keeping the three rows around it in registers.
+// Layout: `block` is (views, rows, columns). `out` is (views, kept, columns), for the rows from
+// `first` on.
+// Threads: blockIdx.x is the view and blockIdx.y a range of columns. A thread walks down one column,
+// keeping the three rows around the pixel in registers.
 
+// Three neighbouring pixels of a row, sorted. The median of nine is the median of the three rows'
+// largest low, median middle and smallest high.
 struct Three { float low, middle, high; };
 
 __device__ float median(float a, float b, float c) { return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c)); }

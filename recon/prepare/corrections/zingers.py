@@ -1,21 +1,26 @@
-"""Zingers: single bright pixels, where a stray photon met the camera."""
+"""Zingers: single bright pixels, where a stray X-ray photon hit the camera."""
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, blocks_for, device_of, in_threads, launch
+from gdsbatch.toolkit import Array, Kernel, blocks_for, device_of, in_threads, lazy_module
+
+zingers_cpu = lazy_module("recon.prepare.corrections.zingers_cpu")
+
+_REMOVE_ZINGERS = Kernel(__file__, "zingers.cu", "remove_zingers")
 
 
 def remove_zingers(block: Array, rows: range, keep: range, fraction: float) -> Array:
-    """Rows `keep` of transmission, with pixels this far above their 3 x 3 median set to it."""
+    """Replace each pixel that exceeds its 3 x 3 median by more than `fraction` with that median.
+
+    `block` is transmission, and holds the detector rows `rows`. The result holds the rows `keep`.
+    """
     device, (views, _, columns) = device_of(block), block.shape
     out = device.xp.empty((views, len(keep), columns), np.float32)
     first, factor = keep.start - rows.start, np.float32(1 + fraction)
     if device.is_gpu:
-        arguments = block, out, len(rows), columns, first, len(keep), factor
+        sizes = {"rows": len(rows), "columns": columns, "first": first, "kept": len(keep)}
         grid = views, blocks_for(columns, 128)
-        launch(__package__, "zingers.cu:remove_zingers", grid, (128,), *arguments)
+        _REMOVE_ZINGERS.launch(grid, (128,), block=block, out=out, factor=factor, **sizes)
     else:
-        from recon.prepare.corrections.zingers_cpu import remove_zingers as twin
-
-        in_threads(twin, views, block, out, first, factor)
+        in_threads(zingers_cpu.remove_zingers, views, block, out, first, factor)
     return out

@@ -1,4 +1,4 @@
-"""The CPU twin of zingers.cu."""
+"""The CPU version of zingers.cu. Each call computes the views `start:stop`."""
 
 import numba
 import numpy as np
@@ -14,6 +14,7 @@ def remove_zingers(
     start: int, stop: int, block: np.ndarray, out: np.ndarray, first: int, factor: float
 ) -> None:
     _, rows, columns = block.shape
+    # For each column, its three pixels around the row, sorted; with one more column at each edge.
     threes = np.empty((3, columns + 2), np.float32)
     low, middle, high = threes[0], threes[1], threes[2]
     for view in range(start, stop):
