@@ -1,11 +1,14 @@
 // Cone-beam back-projection in float32, for any projection matrices.
 //
-// `band` is (capacity, views, width), a ring in which detector row r is at r % capacity. It holds
-// rows `first` to `last`. Beyond the detector's top and bottom the edge row counts once more, and
-// beyond that, or beside the row, there is nothing. `matrices` is (views, 3, 4), and takes a
-// voxel's (x, y, z, 1) to w (column, row, 1); the voxel gains the interpolated value over w squared.
-// `volume` is (depth, height, breadth) and starts at voxel (x0, y0, z0).
-// A thread has a column of DEPTH voxels, and a warp a patch of 8 x 4 columns.
+// A view's matrix takes a voxel's (x, y, z, 1) to w * (column, row, 1). The filtered view is
+// interpolated there, divided by w squared, and added to the voxel. The detector's top and bottom
+// rows are repeated once; beyond that, and beside the detector, values are zero.
+//
+// Layout: `band` is (capacity, views, width), a ring buffer in which detector row r is at
+// r % capacity. It holds the rows `first` to `last`, inclusive. `matrices` is (views, 3, 4).
+// `volume` is (depth, height, breadth), and starts at voxel (x0, y0, z0).
+// Threads: a thread has DEPTH voxels above each other, a warp 8 x 4 such columns, and a thread block
+// SIDE x SIDE.
 
 constexpr int SIDE = 16, DEPTH = 8;
 

@@ -1,4 +1,4 @@
-"""The CPU twin of cone.cu and cone_fast.cu. A thread has some rows of voxels, through the slab."""
+"""The CPU version of cone.cu and cone_fast.cu. A thread computes a range of y in every slice."""
 
 import math
 
@@ -23,7 +23,7 @@ def _sample(frame: np.ndarray, u: float, v: float) -> float:
 def transpose(
     first: int, last: int, band: np.ndarray, frames: np.ndarray, top: int, first_view: int
 ) -> None:
-    """Copy views out of the ring as (columns, rows), with the edge rows repeated and a border."""
+    """Copy views from the ring buffer as (columns, rows), with edge rows repeated, then zeros."""
     rows = frames.shape[2] - 4
     for view in range(first, last):
         for row in range(-1, rows + 1):
@@ -35,7 +35,7 @@ def transpose(
 def back_project(
     first: int, last: int, frames: np.ndarray, volume: np.ndarray, matrices: np.ndarray
 ) -> None:
-    """`matrices` take indices of `volume` to indices of `frames`."""
+    """Add to `volume[:, first:last]`. `matrices` take its indices to those of `frames`."""
     depth, _, breadth = volume.shape
     columns, rows = frames.shape[1:]
     sums, blend = np.empty((_TILE, depth), np.float32), np.empty(rows, np.float32)
@@ -54,7 +54,8 @@ def back_project(
                             at = (u + m[0, 2] * k) * inverse, (v + m[1, 2] * k) * inverse
                             sums[n, k] += inverse * inverse * _sample(frame, at[0], at[1])
                         continue
-                    # The voxels above each other share a column and a weight: blend that once.
+                    # Voxels above each other share a detector column and a weight, so the
+                    # interpolation between columns is done once for all of them.
                     u, v, step = u / w, v / w, m[1, 2] / w
                     low = max(math.ceil((1e-6 - v) / step), 0)
                     high = min(math.ceil((rows - 1 - 1e-6 - v) / step), depth)

@@ -1,14 +1,17 @@
-// Cone-beam back-projection for views in which a voxel's column and depth do not depend on z, as
-// on a circular path. It computes what cone.cu does, with filtered values rounded to 11 bits.
+// Cone-beam back-projection for views in which a voxel's detector column and its distance from the
+// source do not depend on z, as on a circular path. It computes what cone.cu does, with the filtered
+// values rounded to half precision (11 bits).
 //
-// `make_texels` turns the band into texels of four halves: the values at a pixel and at its right
-// neighbour, and the steps from those to the row below. One 8-byte load then serves a bilinear
-// interpolation, where float32 needs four loads, and shared memory's rate is what bounds the kernel.
+// Layout: `make_texels` converts the band of detector rows to texels. A texel is four halves: the
+// values of a pixel and of its right neighbour, and the steps from those to the row below. A bilinear
+// interpolation then takes one 8-byte load, where float32 needs four. That matters because the kernel
+// is limited by the bandwidth of shared memory. The other arrays are as in cone.cu.
 //
-// In `back_project` a block has a tile of 16 x 16 x 32 voxels and a thread one column of 32. For
-// each view the tile's footprint is copied to shared memory, two views ahead of its use. A
-// footprint too large for that is read from global memory instead, so any geometry is safe.
-// Tiles are aligned to the whole volume, so that a voxel is rounded alike in any slab or region.
+// Threads: in `back_project` a thread block has a tile of 16 x 16 x 32 voxels, and a thread one
+// column of 32. The tile's footprint in a view is the rectangle of texels that it projects onto. It
+// is copied to shared memory ("staged") two views before it is used. A footprint that is too large
+// for that is read directly from global memory, so any geometry is safe. Tiles are aligned to the
+// whole volume, so that a voxel has the same rounding errors in any slab or region.
 
 #include <cuda_fp16.h>
 
@@ -20,14 +23,16 @@ constexpr int HALF_SUM = 8;
 // The texels start this far before the band's first row and column. Their last row is zero, and
 // stands in for every row outside.
 constexpr int BORDER = 2;
-// Rows are fixed-point numbers whose fraction's top 10 bits fall on a half's mantissa. As a
-// subnormal half, that is the fraction times 2^-14, which the texels' steps make up for.
+// Row positions are fixed-point numbers with 26 fractional bits. The top 10 of those can be used as
+// a half's mantissa without conversion. Read as a subnormal half they give the fraction times 2^-14,
+// so the texels' steps are stored multiplied by 2^14.
 constexpr float FIXED_ONE = 1 << 26, STEP_GAIN = 1 << 14;
 constexpr unsigned HALF_UNIT = 1 << 15;
-// This many voxels' rows are worked out in full, and the others' from those and a rounded shift.
+// Row positions are computed in full for a thread's first STRIDE voxels. The others add a rounded
+// offset to those.
 constexpr int STRIDE = 8;
 
-// A power of two that brings the largest value under 1, so that scaling rounds nothing.
+// A power of two that brings the largest value under 1, so that scaling adds no rounding error.
 __device__ float scale_for(float largest) {
     int exponent;
     frexpf(fmaxf(largest, 1e-30f), &exponent);
@@ -65,23 +70,23 @@ extern "C" __global__ void make_texels(
     }
 }
 
-// One view as a tile sees it: w (column, row, 1) for the voxel (x, y) from the tile's corner, with
-// column and row counted from the footprint's corner, which is at texel (`column`, `row`).
-// It is neither staged nor read directly where the footprint misses the texels.
+// A view's projection matrix, relative to one tile. It takes a voxel's (x, y), counted from the tile's
+// corner, to w * (column, row, 1), counted from the footprint's corner at texel (`column`, `row`).
+// Both flags are false if the footprint lies outside the texels, and the view is then skipped.
 struct alignas(16) View {
     float ux, uy, u1, vx, vy, v1, wx, wy, w1, vz;
     int is_staged, is_direct;
     int column, row, columns, rows;
 };
 
-// Shared memory is addressed by number: with pointers, each address costs one more instruction.
+// Shared memory is addressed by integer offsets: with pointers, each address costs one more instruction.
 __device__ __forceinline__ uint2 load_texel(unsigned address) {
     uint2 texel;
     asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(texel.x), "=r"(texel.y) : "r"(address));
     return texel;
 }
 
-// Two texels, or zeros.
+// Starts copying two texels to shared memory, or zeros if `is_there` is false.
 __device__ __forceinline__ void copy_ahead(unsigned target, const void* source, bool is_there) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
@@ -106,8 +111,10 @@ __device__ __forceinline__ void await_oldest_copies() {
 
 __device__ __forceinline__ __half2 as_halves(unsigned bits) { return *(const __half2*)&bits; }
 
+// The upper 16 bits of two words, packed into one.
 __device__ __forceinline__ unsigned tops(unsigned low, unsigned high) { return __byte_perm(low, high, 0x7632); }
 
+// Finds the footprint of the tile whose corner is (x0, y0, z0), from the tile's own corners.
 __device__ View place(const float4* matrix, float x0, float y0, float z0, int top, int rows, int pitch) {
     const float4 a = matrix[0], b = matrix[1], c = matrix[2];
     const float u1 = a.x * x0 + a.y * y0 + a.w, v1 = b.x * x0 + b.y * y0 + b.z * z0 + b.w;
@@ -120,7 +127,7 @@ __device__ View place(const float4* matrix, float x0, float y0, float z0, int to
         u_low = fminf(u_low, u), u_high = fmaxf(u_high, u), nearest = fminf(nearest, w);
         v_low = fminf(v_low, fminf(v, v_end)), v_high = fmaxf(v_high, fmaxf(v, v_end));
     }
-    // The allowance covers rounding. Copies are of two texels, so the corner's column is even.
+    // The margin of 0.05 covers rounding. Copies are of two texels, so the corner's column is even.
     float column = 2 * floorf((u_low - 0.05f) / 2), row = floorf(v_low - 0.05f);
     const float columns = floorf(u_high + 0.05f) + 1 - column, lines = floorf(v_high + 0.05f) + 1 - row;
     const bool misses = nearest > 0 && (column + columns <= -BORDER || column >= pitch - BORDER ||
@@ -134,8 +141,8 @@ __device__ View place(const float4* matrix, float x0, float y0, float z0, int to
             int(column) + BORDER, int(row) - top, is_staged ? int(columns) : 0, is_staged ? int(lines) : 0};
 }
 
-// `matrices` and `volume` are as in cone.cu, for the views whose texels are given: at most
-// THREADS. Dynamic shared memory holds the footprints, then a View for each.
+// `matrices` and `volume` are as in cone.cu. One launch takes at most THREADS views: those in
+// `texels`. Dynamic shared memory holds STAGES footprints, followed by a View for each view.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
     const uint2* __restrict__ texels, float* __restrict__ volume, const float4* __restrict__ matrices,
     const float* largest, long long view_count, long long first, long long texel_rows, long long texel_pitch,
@@ -147,14 +154,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int tile_x = (x0 / SIDE + blockIdx.x) * SIDE, tile_y = (y0 / SIDE + blockIdx.y) * SIDE;
     const int tile_z = (z0 / DEPTH + blockIdx.z) * DEPTH;
-    // A half-warp, which shares a cycle of shared memory, is a square of 4 x 4.
+    // Shared memory serves a half-warp at a time, so each is given a compact square of 4 x 4 voxels.
     const float x = warp % 2 * 8 + lane / 16 * 4 + lane % 4, y = warp / 2 * 4 + lane / 4 % 4;
     if (threadIdx.x < views) {
         placed[threadIdx.x] = place(matrices + 3 * threadIdx.x, tile_x, tile_y, tile_z, top, rows, pitch);
     }
     __syncthreads();
 
-    // An empty asm keeps the compiler from working an address out again at every use.
+    // An empty asm keeps the compiler from recomputing the address at every use.
     unsigned footprints = __cvta_generic_to_shared(shared);
     asm("" : "+r"(footprints));
     // Four threads share each row of a footprint.
@@ -163,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
     auto fetch = [&](int number, unsigned stage) {
         const int4 foot = *(const int4*)&placed[min(number, views - 1)].column;
         if (number < views && my_row < foot.w) {
-            // Unsigned, so that a row before the texels is sent to their zeros too.
+            // Unsigned, so that a negative row is also clamped to the last row, which is zero.
             const int row = min(unsigned(foot.y + my_row), unsigned(rows - 1)), column = foot.x + my_column;
             const uint2* source = texels + ((number * rows + row) * pitch + column);
             asm("" : "+l"(source));
@@ -197,7 +204,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
             if (view.is_staged) {
                 const __half2 weights = __floats2half2_rn(left, right);
                 const unsigned column = footprints + stage + int(whole) * int(sizeof(uint2));
-                // Half a unit of the 10 bits that are used turns their truncation into rounding.
+                // Only 10 fractional bits are used. Adding half of the last one rounds them to nearest.
                 const unsigned at = __float2uint_rn(v * FIXED_ONE) + HALF_UNIT;
                 const unsigned step = __float2uint_rn(slope * FIXED_ONE);
 #pragma unroll
@@ -209,7 +216,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
                     const __half2 fractions = as_halves(both & 0x03ff03ff);
 #pragma unroll
                     for (int n = 0; n < 2; ++n) {
-                        // This multiplies the byte that has four times the row.
+                        // The top byte of each 16 bits is four times the row. One __dp4a picks that
+                        // byte, multiplies it by ROW_BYTES / 4, and adds the column's address.
                         const uint2 texel = load_texel(__dp4a(both & 0xfc00fc00, ROW_BYTES / 4 << (8 + 16 * n), column));
                         const __half2 fraction = n ? __high2half2(fractions) : __low2half2(fractions);
                         const __half2 value = __hfma2(fraction, as_halves(texel.y), as_halves(texel.x));
@@ -241,7 +249,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
     const int k_low = z0 - tile_z, k_high = z0 + depth - tile_z;
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
-        // One thread owns the voxel; the atomic form only spares it the wait for the old value.
+        // One thread owns the voxel; atomicAdd only avoids waiting for the old value to load.
         if (k >= k_low && k < k_high) atomicAdd(voxel + k * area, unscale * sum[k]);
     }
 }

@@ -1,11 +1,12 @@
 // Parallel-beam back-projection with linear interpolation, eight slices at a time.
 //
-// `filtered` is (views, 2, width, 4), so that one position serves all slices. `lines` is (views, 3):
-// the column of a view's filtered row is lines . (x, y, 1) for the voxel at [y, x] of `volume`,
-// which is (slices, height, breadth). Every such column lies inside the row.
-// A thread has 2 x 2 voxels of every slice, and a warp 4 x 8 threads. The rate of loads is what
-// bounds the kernel, and those four voxels lie between the same four columns. The block's corner
-// is placed in double, once per view, so that float is exact enough for the rest.
+// Layout: `filtered` is (views, 2, width, 4): two groups of four slices, interleaved so that one
+// column position serves all slices. `volume` is (slices, height, breadth). `lines` is (views, 3):
+// the voxel at [y, x] projects onto the column dot(line, (x, y, 1)), which lies inside the row.
+// Threads: a thread has 2 x 2 voxels of every slice, a warp 4 x 8 threads, and a thread block
+// SIDE x SIDE voxels. The kernel is limited by its loads, and a thread's four voxels can share the
+// same four columns. The column of the block's corner is computed in double, once per view, so that
+// float is precise enough for the offsets from it.
 
 constexpr int SIDE = 32, THREADS = 256, SLICES = 8, TAPS = 4;
 
@@ -15,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) back_project(
     __shared__ float4 placed[THREADS];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int x0 = blockIdx.x * SIDE, y0 = blockIdx.y * SIDE;
-    // Eight lanes share a cycle of the cache, so they lie close together.
+    // The cache serves eight lanes at a time, so their voxels lie close together.
     const int dx = warp % 4 * 8 + lane % 4 * 2, dy = warp / 4 * 16 + lane / 4 * 2;
     const float last = width - TAPS;
     float sum[4][SLICES] = {};

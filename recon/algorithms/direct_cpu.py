@@ -1,4 +1,4 @@
-"""The CPU twin of direct.cu. A thread has some rows of voxels."""
+"""The CPU version of direct.cu. A thread computes the range `first:last` of y in every slice."""
 
 import numba
 import numpy as np
@@ -14,7 +14,8 @@ def back_project(
     slices, _, breadth = volume.shape
     for top in range(first, last, _ROWS):
         rows = min(_ROWS, last - top)
-        # Both taps of all slices are neighbours in memory, and are summed apart until the end.
+        # The left and right samples of all slices are contiguous, so one vector holds them. They
+        # have separate sums, which are added at the end.
         sums = np.zeros((rows, breadth, 2 * SLICES), np.float32)
         for view in range(len(lines)):
             taps = filtered[view].reshape(-1)

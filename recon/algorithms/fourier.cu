@@ -1,14 +1,16 @@
-// Gathers the projections' spectra, which lie on lines through the origin, onto a square grid.
+// Fourier gridding: `grid_spectra` interpolates the projections' spectra, which lie on lines through
+// the origin, onto a square grid. After an inverse FFT, `crop` cuts the slices out of the grids.
 //
-// `spectra` is (pairs, views, length) and `grids` is (pairs, size, size), both complex and in FFT
-// order. Sample k of a view lies at k times that view's step, and reaches the grid points within
-// RADIUS along both axes, by the "exponential of semicircle" kernel (Barnett et al. 2019).
+// Sample k of a view lies at k times that view's step. It contributes to the grid points within
+// RADIUS along both axes, weighted by the "exponential of semicircle" window (Barnett et al. 2019).
 //
-// A warp has a tile of 8 x 4 points, a lane one point for all pairs, so each weight is computed
-// once and nothing is added atomically. The warp walks along every line that crosses its tile,
-// passing samples and their weights along each axis through shared memory. All lines cross near the
-// origin, so there a whole block shares one tile, and its warps take turns at the views. Those
-// blocks come first.
+// Layout: `spectra` is (pairs, views, length) and `grids` is (pairs, size, size), both complex and in
+// FFT order. A pair is two slices, as the real and the imaginary part.
+// Threads: a warp has a tile of 8 x 4 grid points, and a lane one point for all pairs, so each weight
+// is computed once and no atomics are needed. The warp walks along every line that crosses its tile,
+// and passes the samples and their weights through shared memory. Near the origin all lines cross,
+// so there a whole thread block shares one tile, and its warps divide the views among them. Those
+// blocks are launched first, since they take longest.
 
 constexpr int PAIRS = 8, WARPS = 8, TILE_X = 8, TILE_Y = 4, CHUNK = 16;
 constexpr float RADIUS = 3.0f, PI = 3.14159265358979f;
@@ -26,7 +28,7 @@ struct Problem {
     float beta;
 };
 
-// A warp's next samples. The rows are padded, so that they fall in different banks.
+// A warp's next samples and weights, in shared memory. The rows are padded to avoid bank conflicts.
 struct Stage {
     float4 values[CHUNK][PAIRS / 2 + 1];
     alignas(16) float across[TILE_X][CHUNK + 4], down[TILE_Y][CHUNK + 4];
@@ -36,14 +38,15 @@ __device__ float2 times(float2 a, float2 b) {
     return make_float2(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x);
 }
 
-// The kernel at this fraction of its radius. Beyond 1 the root is NaN, which saturates to zero.
+// The window at this fraction of its radius. Beyond 1 the root is NaN, which saturates to zero.
 __device__ float weight(float distance, float exponent) {
     float root;
     asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(1 - distance * distance));
     return __saturatef(exp2f(fmaf(exponent, root, -exponent)));
 }
 
-// Adds every `stride`th of the lines that cross the tile whose corner is (x0, y0).
+// Adds to `sum` the lines that cross the tile whose corner is (x0, y0): from line `skip` on, every
+// `stride`th.
 __device__ __forceinline__ void gather(
     const Problem& p, int x0, int y0, int skip, int stride, Stage& stage, float2 (&sum)[PAIRS]) {
     const int lane = threadIdx.x % 32;
@@ -115,7 +118,7 @@ __device__ __forceinline__ void gather(
     }
 }
 
-// `core` is the half-width of the square around the origin in which blocks share tiles.
+// `core_size` is the half-width of the square around the origin in which a block shares one tile.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) grid_spectra(
     const float2* spectra, float2* grids, const float2* response, const Line* lines,
     const int* before, long long pairs, long long views, long long length, long long bins,
@@ -175,7 +178,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) grid_spectra(
     }
 }
 
-// Cuts the slices out of the transformed grids, from (`top`, `left`), and undoes the kernel's taper.
+// Cuts the slices out of the transformed grids, from (`top`, `left`), and undoes the window's taper.
 // A pair's real part is its first slice. blockIdx.x is a row of `volume`, and blockIdx.y a pair.
 extern "C" __global__ void crop(
     const float2* __restrict__ grids, float* __restrict__ volume, const float* __restrict__ down,

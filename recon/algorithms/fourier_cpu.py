@@ -1,4 +1,4 @@
-"""The CPU twin of fourier.cu.
+"""The CPU version of fourier.cu.
 
 A thread owns a strip of the grid's rows and spreads samples into it, with all pairs side by side
 in memory so that one vector instruction serves them.

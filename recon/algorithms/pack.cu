@@ -1,10 +1,10 @@
-// Weights and pads detector rows for filtering, two rows to each complex line.
+// Weights and pads detector rows for filtering. Two rows are packed into each complex line.
 //
-// `block` is (views, rows, columns). `packed` is (pairs, views, length): pair p has row 2p as its
-// real part and row 2p + 1 as its imaginary part, with column 0 at index `lead`. `weights` is
-// (views, weight_columns), where that is 1 or `columns`. `pads` is (length, 2): what a unit value
-// at the left and at the right edge adds to the line. blockIdx.x is the view and blockIdx.y the
-// pair; the threads step along the line.
+// Layout: `block` is (views, rows, columns). `packed` is (pairs, views, length): pair p has row 2p as
+// its real part and row 2p + 1 as its imaginary part, with column 0 at index `lead`. `weights` is
+// (views, weight_columns), where weight_columns is 1 or `columns`. `pads` is (length, 2): the padding
+// is its first column times the row's left edge value, plus its second times the right one.
+// Threads: blockIdx.x is the view and blockIdx.y the pair. The block's threads step along the line.
 
 extern "C" __global__ void pack(
     const float* __restrict__ block, float2* __restrict__ packed, const float* __restrict__ weights,

@@ -1,4 +1,4 @@
-"""The CPU twin of pack.cu. `packed` is viewed as float32 (pairs, views, length, 2)."""
+"""The CPU version of pack.cu. `packed` is viewed as float32 (pairs, views, length, 2)."""
 
 import numba
 import numpy as np

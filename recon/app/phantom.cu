@@ -1,8 +1,9 @@
 // Exact line integrals through ellipsoids, for parallel or cone beam.
 //
-// `out` is (views, rows, columns). `rays` is (views, 2, 3, 3): the origin and the direction of the
-// ray to a pixel, each a matrix on (column, row, 1). A row of `shapes` is a centre, a 3 x 3 matrix
-// that makes the ellipsoid the unit ball, and a density. A thread has one pixel.
+// Layout: `out` is (views, rows, columns). `rays` is (views, 2, 3, 3): two matrices that take a pixel's
+// (column, row, 1) to the origin and the direction of its ray. `shapes` is (count, 13): an
+// ellipsoid's centre, a 3 x 3 matrix that maps it to the unit ball, and its density.
+// Threads: a thread has one pixel. blockIdx.y is the row and blockIdx.z the view.
 
 extern "C" __global__ void project(
     float* out, const double* rays, const double* shapes, long long count, long long columns) {

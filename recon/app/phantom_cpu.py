@@ -1,4 +1,4 @@
-"""The CPU twin of phantom.cu. A thread has some views."""
+"""The CPU version of phantom.cu. A thread computes the views `first:last`."""
 
 import math
 
