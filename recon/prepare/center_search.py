@@ -40,10 +40,8 @@ def find_axis(sinogram: np.ndarray, angles: np.ndarray, source: float | None) ->
     # A smooth sample matches its mirror image about many columns, and then noise decides. That
     # shows as different answers from the odd and the even views.
     order = np.argsort(angles, kind="stable")
-    even, odd = (
-        best_match(sinogram[half], angles[half], source, found.center)
-        for half in (order[::2], order[1::2])
-    )
+    halves = order[::2], order[1::2]
+    even, odd = (best_match(sinogram[half], angles[half], source, found.center) for half in halves)
     apart = np.ptp([found.center, even.center, odd.center])
     return CenterEstimate(found.center, found.confidence / (1 + float(apart / _DOUBT) ** 4))
 
@@ -140,13 +138,8 @@ class _Views:
         mean, spread = p.mean(), p.var() + q.var()
         sums = np.zeros((6, self._length // 2 + 1), complex)
         for rows in np.array_split(np.arange(len(p)), math.ceil(len(p) / 32)):
-            (p0, p1, p2), (q0, q1, q2) = (
-                [
-                    np.fft.rfft(seen[rows] * (v[rows] - mean).astype(float) ** n, self._length)
-                    for n in range(3)
-                ]
-                for v, seen in ((p, p_seen), (q, q_seen))
-            )
+            p0, p1, p2 = self._moment_spectra(p[rows] - mean, p_seen[rows])
+            q0, q1, q2 = self._moment_spectra(q[rows] - mean, q_seen[rows])
             products = (p0, q0), (p1, q0), (p0, q1), (p2, q0), (p0, q2), (p1, q1)
             sums += [(a * b).sum(axis=0) for a, b in products]
         count, p_sum, q_sum, pp, qq, pq = np.fft.irfft(sums, self._length)[:, : 2 * self._width - 1]
@@ -157,6 +150,10 @@ class _Views:
         # The last term keeps a stretch of plain air, which agrees with itself, from scoring.
         score = (variance - squares) / (variance + 0.003 * spread * count + 1e-30)
         return np.where(enough, score, -np.inf), squares / count
+
+    def _moment_spectra(self, values: np.ndarray, seen: np.ndarray) -> list[np.ndarray]:
+        """The rows' transforms of 1, the values and their squares, where they were measured."""
+        return [np.fft.rfft(seen * values.astype(float) ** n, self._length) for n in range(3)]
 
     def match_seam(self, fan: np.ndarray) -> CenterEstimate:
         """Join a half turn to its mirror image, and find the axis at which the join is smooth.

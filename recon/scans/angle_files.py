@@ -18,6 +18,7 @@ _LARGEST_FILE = 16 * MIB
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _ANGLE = r"(?<![a-z])(angles?|theta|omega|rotation|deg|degrees|rad|radians)(?![a-z])"
 _COUNTER = r"(index|view|frame|projection|number|no|nr|n)\.?"
+_OTHER_SEPARATOR = r"[\d.]\s*[;:\t]|\d +[-+\d]"
 # A table's heading lies within this many lines of the top.
 _MOST_TITLES = 50
 
@@ -25,17 +26,13 @@ _MOST_TITLES = 50
 def read_angle_file(given: str | os.PathLike[str]) -> StoredAngles:
     """The angles in `FILE::/dataset`, in a `.npy` file, or in a text file."""
     name, _, dataset = os.fspath(given).partition("::")
+    path = Path(name)
     if dataset:
-        with toolkit.open_hdf5(Path(name)) as file:
+        with toolkit.open_hdf5(path) as file:
             return stored_angles(toolkit.find_dataset(file, dataset), os.fspath(given))
     if name.lower().endswith(".npy"):
         with unreadable(name, "a .npy file"):
             return StoredAngles(np.load(name, mmap_mode="r"), None, name)
-    return StoredAngles(*_read_text_file(Path(name)), name)
-
-
-def _read_text_file(path: Path) -> tuple[np.ndarray, str | None]:
-    """The angles, and their unit if a title line above them names one."""
     text = read_text(path, "a list of angles", _LARGEST_FILE)
     lines = {
         number: line
@@ -43,8 +40,9 @@ def _read_text_file(path: Path) -> tuple[np.ndarray, str | None]:
         if (line := raw.split("#")[0].replace("\u2212", "-")).strip(' \t,;:"\xa0')
     }
     titles, values = _under_heading(lines, path) or _plain_list(lines, path)
+    # A title line above the angles may name their unit.
     units = set(re.findall(r"(?<![a-z])(deg|rad)(?:rees?|ians?)?\b", titles.lower()))
-    return values, units.pop() if len(units) == 1 else None
+    return StoredAngles(values, units.pop() if len(units) == 1 else None, name)
 
 
 def _under_heading(lines: dict[int, str], path: Path) -> tuple[str, np.ndarray] | None:
@@ -89,9 +87,7 @@ def _plain_list(lines: dict[int, str], path: Path) -> tuple[str, np.ndarray]:
 
 def _angle_column(lines: dict[int, str], path: Path) -> np.ndarray:
     # A comma is a decimal mark where something else separates the columns.
-    commas_are_decimal = any(
-        re.search(r"[\d.]\s*[;:\t]|\d +[-+\d]", line) for line in lines.values()
-    )
+    commas_are_decimal = any(re.search(_OTHER_SEPARATOR, line) for line in lines.values())
     rows: list[list[str]] = []
     for number, line in lines.items():
         cells = re.split(r"[\s;:,]+", line.replace(",", ".") if commas_are_decimal else line)

@@ -31,24 +31,21 @@ def resolve_angles(
         raise InputError("--endpoint goes with --angles START:STOP")
     if _is_range(given):
         degrees = _given_degrees(_even_steps(given, views, options.endpoint), options)
-    elif isinstance(given, str | os.PathLike):
-        degrees = _stored_degrees(_of_views(read_angle_file(given), is_view), options, messages)
-    elif given is not None:
+    elif given is not None and not isinstance(given, str | os.PathLike):
         degrees = _given_degrees(_checked(given, "the angles"), options)
-    elif stored is not None:
-        degrees = _stored_degrees(_of_views(stored, is_view), options, messages)
+    elif stored := (stored if given is None else read_angle_file(given)):
+        # The angles of flats and darks may be NaN, so they are dropped before any check.
+        stored = stored._replace(values=_of_views(stored.values, is_view))
+        degrees = _stored_degrees(stored, options, messages)
     else:
         return None
-    degrees = _match_count(
-        degrees[is_view] if len(degrees) == len(is_view) else degrees, views, messages
-    )
+    degrees = _match_count(_of_views(degrees, is_view), views, messages)
     return (-degrees if options.reverse_angles else degrees) + options.angle_offset
 
 
-def _of_views(stored: StoredAngles, is_view: np.ndarray) -> StoredAngles:
-    """Drop the angles of flats and darks before any check, since they may be NaN."""
-    values = np.ravel(stored.values)
-    return stored._replace(values=values[is_view]) if len(values) == len(is_view) else stored
+def _of_views(angles: np.ndarray, is_view: np.ndarray) -> np.ndarray:
+    """If there is an angle for every frame, drop those of the flats and darks."""
+    return np.ravel(angles)[is_view] if np.size(angles) == len(is_view) else angles
 
 
 def _is_range(given: Any) -> bool:

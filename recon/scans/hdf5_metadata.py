@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +13,7 @@ from recon.scans.contents import ScanContents, StoredAngles
 from recon.settings.options import MOST_VIEWS
 from recon.settings.parsing import millimetres_in
 
-if TYPE_CHECKING:
-    import h5py
-else:
-    h5py = lazy_module("h5py")
+h5py: Any = lazy_module("h5py")
 
 
 def text_of(stored: Any) -> str:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -13,15 +13,12 @@ from recon.scans.contents import ScanContents, ScanLocation
 from recon.scans.readers import read_scan
 from recon.scans.readers.flats_and_darks import open_frames
 from recon.scans.stacks import Stack
+from recon.settings.config import parse_options
+from recon.settings.keywords import ArrayScanKeywords, ScanKeywords
 from recon.settings.messages import Messages
-from recon.settings.options import (
-    SCAN_GROUPS,
-    Options,
-    flag,
-    overridden,
-    parse_options,
-    takes_options,
-)
+from recon.settings.options import SCAN_GROUPS, Options, flag, overridden
+from recon.settings.parsing import AXES
+from recon.settings.signatures import takes_options
 
 # The options that make up a `ScanLocation`. When one of them changes, the scan is opened again.
 _LOCATING = ("dataset", "raw_shape", "raw_dtype", "raw_offset")
@@ -36,14 +33,44 @@ _UNITS = {
 
 
 class Scan:
-    """A scan from arrays of (views, rows, columns), NumPy or CuPy; `open_scan` opens one on disk.
+    """A scan: its projections, flats, darks, angles and geometry.
 
-    The options are kept, and those given later to `reconstruct` or `find_center` override them.
-    The attributes describe the whole scan, before any selection.
+    Make one from arrays in memory, or open one on disk with `open_scan`. It keeps its options.
+    Those given later, as to `reconstruct` or `find_center`, override them.
+
+    Parameters
+    ----------
+    projections : NumPy or CuPy array
+        The frames, as (views, rows, columns). They are not copied.
+    angles : array, str, slice or path, optional
+        One angle for each view, a range such as "0:180", or a file. Degrees by default.
+    **options
+        Flats, darks, geometry and so on. `help(Scan.__init__)` lists them.
+
+    Attributes
+    ----------
+    views, rows, columns : int
+        The size of the whole scan, before any selection or binning.
+    dtype : numpy.dtype
+        The type of the projections.
+    flats, darks : int
+        The numbers of flat and dark frames.
+    angles : numpy.ndarray or None
+        Degrees, one for each view, or None if they are unknown.
+    pixel_size, source_to_axis, source_to_detector : float or None
+        Millimetres, or None if unknown.
+
+    Examples
+    --------
+    >>> scan = Scan(projections, "0:180", flats=flats, darks=darks, pixel_size="1.3um")
+    >>> volume = reconstruct(scan).volume
     """
 
-    @takes_options(*SCAN_GROUPS)
-    def __init__(self, projections: Any, angles: Any = None, **options: Any) -> None:
+    @takes_options()
+    def __init__(
+        self, projections: Any, angles: Any = None, **options: Unpack[ArrayScanKeywords]
+    ) -> None:
+        """Check that the arrays and the options agree with each other."""
         if isinstance(projections, str | os.PathLike):
             raise InputError(f"Scan takes arrays; open a file with open_scan({projections!r})")
         if not isinstance(projections, ScanContents):
@@ -81,11 +108,9 @@ class Scan:
         stored = self._source.projections
         stack = stored.arranged(chosen.axes) if chosen.axes else stored
         if stack is None or "views" not in stack.axes or not all(stack.shape):
-            raise InputError(
-                f"{stored.name} must be ({', '.join(chosen.axes or ('views', 'rows', 'columns'))}),"
-                f" not {stored.stored_shape}"
-                + ("; for one sinogram, give --axes views,columns" * (len(stored.axes) == 2))
-            )
+            axes = ", ".join(chosen.axes or AXES)
+            hint = "; for one sinogram, give --axes views,columns" if len(stored.axes) == 2 else ""
+            raise InputError(f"{stored.name} must be ({axes}), not {stored.stored_shape}{hint}")
         if self._source.is_view is not None and stack.axes[0] != "views":
             raise InputError(f"--axes must begin with views, as the image_key of {stack.name} does")
         stack.check_size()
@@ -132,10 +157,8 @@ class Scan:
     def _facts(self) -> dict[str, tuple[Any, str]]:
         """Each value that describes the scan, and where it came from."""
         contents, name = self._source, self._projections.name
-        facts: dict[str, tuple[Any, str]] = {
-            **{key: (getattr(self, key), name) for key in ("views", "rows", "columns")},
-            "dtype": (str(self.dtype), name),
-        }
+        facts: dict[str, tuple[Any, str]] = {axis: (getattr(self, axis), name) for axis in AXES}
+        facts["dtype"] = str(self.dtype), name
         for key, stacks in (("flats", self._flats), ("darks", self._darks)):
             facts[key] = getattr(self, key), ", ".join(dict.fromkeys(each.name for each in stacks))
         stored = contents.angles.origin if contents.angles else ""
@@ -169,9 +192,33 @@ class Scan:
         return html_table(f"Scan of {self._projections.name}", self._table(), messages)
 
 
-@takes_options(*SCAN_GROUPS)
-def open_scan(path: str | os.PathLike[str], **options: Any) -> Scan:
-    """Open a scan's file, folder or pattern of files. Only its metadata is read."""
+@takes_options()
+def open_scan(path: str | os.PathLike[str], **options: Unpack[ScanKeywords]) -> Scan:
+    """Open a scan on disk. Only its metadata is read.
+
+    Parameters
+    ----------
+    path : str or path
+        A file, a folder, or a pattern of files such as "frames/p_*.tif".
+    **options
+        Values that the scan's files lack, or that should override theirs.
+
+    Returns
+    -------
+    Scan
+        In a notebook it shows a table of its values, and where each came from.
+
+    Raises
+    ------
+    InputError
+        If the files cannot be read, or do not agree with the options.
+
+    Examples
+    --------
+    >>> scan = open_scan("frames/", angles="0:180", flats="flats/")
+    >>> scan.views, scan.rows, scan.columns
+    (1800, 2160, 2560)
+    """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected a path or a Scan, not {type(path).__name__}; try Scan(array)")
     parsed = parse_options(options, SCAN_GROUPS)

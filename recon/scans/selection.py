@@ -12,7 +12,7 @@ from gdsbatch.toolkit import File
 from recon.scans.scan import Scan, with_options
 from recon.scans.stacks import Stack
 from recon.settings.messages import Messages, listed
-from recon.settings.options import SCAN_GROUPS, Options, specs
+from recon.settings.options import SCAN_GROUPS, Options, flag, specs
 from recon.settings.parsing import within
 
 # Each group of flats takes the memory of a frame. With more groups, all flats are averaged.
@@ -112,9 +112,8 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
         raise InputError(
             f"{scan.rows} rows and {len(columns)} columns are too few for --bin {options.bin}"
         )
-    air = options.air_columns and within(
-        options.air_columns, scan.columns, "--air-columns", "columns"
-    )
+    air_span = options.air_columns
+    air = air_span and within(air_span, scan.columns, "--air-columns", "columns")
     flats, darks = _flats_and_darks(scan, options)
     pixel, source = _beam(scan, options)
     _check_dependent_options(parsed, options)
@@ -148,9 +147,7 @@ def _flats_and_darks(scan: Scan, options: Options) -> tuple[tuple[Stack, ...], t
     if options.values != "counts":
         for name in ("flats", "flats_after", "darks", "flat_value", "dark_value"):
             if getattr(options, name) not in (None, ()):
-                raise InputError(
-                    f"--{name.replace('_', '-')} corrects counts, not --values {options.values}"
-                )
+                raise InputError(f"{flag(name)} corrects counts, not --values {options.values}")
         return (), ()
     if not scan.flats and options.flat_value is None and options.air_columns is None:
         raise InputError(
@@ -178,14 +175,11 @@ def _beam(scan: Scan, options: Options) -> tuple[float | None, float | None]:
         # A cone-beam scan taken as parallel keeps its magnification.
         shrink = to_axis / to_detector if to_axis and to_detector else 1
         return scan.pixel_size and scan.pixel_size * shrink, None
-    lengths = {
-        "--source-to-axis": to_axis,
-        "--source-to-detector": to_detector,
-        "--pixel-size": scan.pixel_size,
-    }
     if not (to_axis and to_detector and scan.pixel_size):
-        known = ", ".join(f"{flag} is {value:g} mm" for flag, value in lengths.items() if value)
-        missing = " and ".join(flag for flag, value in lengths.items() if not value)
+        names = "source_to_axis", "source_to_detector", "pixel_size"
+        lengths = {flag(name): getattr(scan, name) for name in names}
+        known = ", ".join(f"{name} is {value:g} mm" for name, value in lengths.items() if value)
+        missing = " and ".join(name for name, value in lengths.items() if not value)
         raise InputError(f"cone beam needs {missing}" + (f" ({known})" if known else ""))
     if to_detector < to_axis and not math.isclose(to_detector, to_axis):
         raise InputError(

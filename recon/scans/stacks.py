@@ -114,6 +114,5 @@ class Stack:
     def upright(self, indexed: Array) -> Array:
         """Transpose the data that `index` selected to (frames, rows, columns)."""
         order = [self.axes.index(axis) for axis in AXES if axis in self.axes]
-        return indexed.transpose(order)[
-            tuple(slice(None) if a in self.axes else None for a in AXES)
-        ]
+        with_missing_axes = tuple(slice(None) if axis in self.axes else None for axis in AXES)
+        return indexed.transpose(order)[with_missing_axes]

@@ -25,8 +25,8 @@ def repair(block: Array, is_transmission: bool) -> Array:
     # Air has a transmission of 1, and an attenuation of 0.
     air = np.float32(is_transmission)
     if device.is_gpu:
-        limits = {"low": low, "high": _LARGEST, "blank": air}
-        _REPAIR.launch((views * rows,), (128,), lines=block, counts=counts, width=columns, **limits)
+        arguments = {"lines": block, "counts": counts, "width": columns}
+        _REPAIR.launch((views * rows,), (128,), low=low, high=_LARGEST, blank=air, **arguments)
     else:
         lines = block.reshape(-1, columns)
         in_threads(repair_cpu.repair, len(lines), lines, counts.reshape(-1), low, _LARGEST, air)

@@ -170,7 +170,6 @@ def _approximation(columns: int, size: int) -> np.ndarray:
     response = np.ones(columns + 1)
     for level in range(size.bit_length() - 1):
         s = np.sin(2**level * np.pi * np.arange(columns + 1) / (2 * columns)) ** 2
-        response *= (1 - s) ** _ORDER * sum(
-            math.comb(_ORDER - 1 + k, k) * s**k for k in range(_ORDER)
-        )
+        polynomial = sum(math.comb(_ORDER - 1 + k, k) * s**k for k in range(_ORDER))
+        response *= (1 - s) ** _ORDER * polynomial
     return response

@@ -6,7 +6,7 @@ import math
 import posixpath
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,7 @@ from recon.scans.hdf5_metadata import (
 from recon.scans.readers.data_exchange import VIEWS, siblings
 from recon.scans.stacks import Stack
 
-if TYPE_CHECKING:
-    import h5py
-else:
-    h5py = lazy_module("h5py")
+h5py: Any = lazy_module("h5py")
 
 _VIEW, _FLAT, _DARK = 0, 1, 2
 # Frames taken for alignment, and those marked invalid.
@@ -153,15 +150,12 @@ def _angles(nodes: Nodes, is_view: np.ndarray, contents: ScanContents) -> Stored
         return None
     first, *others = found.values()
     # A motor's set and measured positions differ by far less than their span.
-    if any(
-        other.values.shape != first.values.shape
-        or not np.allclose(other.values, first.values, 0, 1e-3 * np.ptp(first.values))
-        for other in others
-    ):
-        listed = ", ".join(each.origin for each in found.values())
-        contents.notes.append(f"the angles could be any of {listed}; choose with --angles")
-        return None
-    return first
+    angles, tolerance = first.values, 1e-3 * np.ptp(first.values)
+    if all(v.shape == angles.shape and np.allclose(v, angles, 0, tolerance) for v, _, _ in others):
+        return first
+    listed = ", ".join(each.origin for each in found.values())
+    contents.notes.append(f"the angles could be any of {listed}; choose with --angles")
+    return None
 
 
 def _read_geometry(nodes: Nodes, detector: str, contents: ScanContents) -> None:

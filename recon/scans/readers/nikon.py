@@ -114,10 +114,8 @@ def _report_ignored_settings(settings: Settings, contents: ScanContents) -> None
     if tilt := settings.number("ObjectTilt", 0):
         message = f"{settings.origin('ObjectTilt')}, {tilt:g} degrees, is not applied"
         contents.warnings.append(message)
-        if (
-            math.radians(abs(tilt)) * contents.projections.shape[2] / 2 > _MOST_TILT
-            or abs(tilt) > 2
-        ):
+        rows_moved = math.radians(abs(tilt)) * contents.projections.shape[2] / 2
+        if rows_moved > _MOST_TILT or abs(tilt) > 2:
             contents.refusal = f"{message}, and so large a tilt would spoil the image"
     remedies = {
         "DetectorOffsetX": "the automatic centre allows for it",

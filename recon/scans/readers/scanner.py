@@ -65,9 +65,8 @@ class Settings:
         except ValueError:
             value = math.nan
         if not abs(value) < 1e12:
-            raise InputError(
-                f"{self.path}: {key} is {f'{text!r}, not a number' if text else 'missing'}"
-            )
+            fault = f"{text!r}, not a number" if text else "missing"
+            raise InputError(f"{self.path}: {key} is {fault}")
         return value
 
     def count(self, key: str, most: int) -> int:
