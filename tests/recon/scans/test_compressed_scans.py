@@ -7,7 +7,8 @@ import hdf5plugin
 import pytest
 
 import recon
-from tests.truth import counts_scan, read_volume, relative_error, run, write_scan
+from tests.commands import run_here
+from tests.truth import counts_scan, read_volume, relative_error, write_scan
 
 OPTIONS = {"center": 130.25, "size": 32, "memory_limit": "12MiB"}
 CODECS = {"bitshuffle": hdf5plugin.Bitshuffle(), "gzip": {"compression": 1, "shuffle": True}}
@@ -31,7 +32,9 @@ def scans(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(scans):
-    return recon.reconstruct(scans["plain"], device="cpu", **OPTIONS).volume
+    return recon.reconstruct(
+        scans["plain"], device="cpu", **OPTIONS | {"memory_limit": None}
+    ).volume
 
 
 def test_bitshuffle_is_decoded_by_rows_where_it_is_used(scans, expected, tmp_path, cache, device):
@@ -43,7 +46,11 @@ def test_bitshuffle_is_decoded_by_rows_where_it_is_used(scans, expected, tmp_pat
     assert (there, result.bytes_cached, cache.exists()) == (0, 0, False)
 
 
-def test_gzip_is_decoded_once_for_a_job_and_later_commands(scans, expected, tmp_path, device):
+def test_gzip_is_decoded_once_for_a_job_and_later_commands(
+    scans, expected, tmp_path, device, monkeypatch
+):
+    # Only the cache on disk may serve the later command, as if it were another process.
+    monkeypatch.setenv("GDSBATCH_CACHE_MEMORY", "0")
     options = OPTIONS | {"device": device}
     result = recon.reconstruct(scans["gzip"], tmp_path / "a.h5", **options)
     assert relative_error(read_volume(tmp_path / "a.h5"), expected) < 1e-5
@@ -51,7 +58,7 @@ def test_gzip_is_decoded_once_for_a_job_and_later_commands(scans, expected, tmp_
     assert result.decoded_on_host + result.decoded_on_gpu == DECODED <= result.bytes_cached
     assert f"decoded 25MiB on the {place}" in result.summary()
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    later = run(
+    later = run_here(
         "recon", "run", scans["gzip"], "-o", tmp_path / "b.h5", "--slices=300:302", "--json", *flags
     )
     assert json.loads(later.stdout)[f"decoded_on_{place.lower()}"] == 0

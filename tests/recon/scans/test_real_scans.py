@@ -10,7 +10,8 @@ import pytest
 import gdsbatch
 import recon
 from gdsbatch import InputError
-from tests.truth import relative_error, run
+from tests.commands import run_here
+from tests.truth import relative_error
 
 
 @pytest.mark.filterwarnings("ignore:.*interpolated", "ignore:the detector's edges")
@@ -67,7 +68,7 @@ LUMBAR = "bruker/MML0514A_gg_lumbar1_al_26.8um_2k_.log"
     ],
 )
 def test_scanners_settings_without_their_frames(data, name, views, arc, distances):
-    facts = json.loads(run("recon", "info", data / name, "--json").stdout)
+    facts = json.loads(run_here("recon", "info", data / name, "--json").stdout)
     assert facts["views"] == views
     assert abs(facts["last_angle"] - facts["first_angle"]) == pytest.approx(arc, abs=0.5)
     assert (facts["source_to_axis"], facts["source_to_detector"]) == pytest.approx(distances)

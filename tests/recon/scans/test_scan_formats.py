@@ -70,7 +70,7 @@ def other_hdf5(folder):
     with h5py.File(path := folder / "scan.hdf", "w") as file:
         file["a/sinograms"], file["b/white"] = VIEWS.transpose(1, 0, 2), FLATS
         file["b/black"], file["b/turn"] = DARKS[0], ANGLES
-    with pytest.raises(InputError, match=r"--dataset.*/a/sinograms"):
+    with pytest.raises(InputError, match=r"`dataset=`.*/a/sinograms"):
         recon.open_scan(path)
     named = {"flats": "white", "darks": "black", "angles": "turn"}
     options = {name: f"{path}::/b/{inner}" for name, inner in named.items()}

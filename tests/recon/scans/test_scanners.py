@@ -1,5 +1,6 @@
 """Laboratory scanners' folders, simulated in the conventions that docs/inputs.md states."""
 
+import io
 import random
 from contextlib import suppress
 
@@ -129,8 +130,9 @@ def test_settings_as_they_are_really_saved(tmp_path, name, text, saved):
     ids=lambda value: "" if isinstance(value, tuple) else value,
 )
 def test_settings_that_would_spoil_the_image_are_refused(tmp_path, change, message):
+    tifffile.imwrite(frame := io.BytesIO(), np.ones((24, 64), "u2"))
     for number in range(1, 121):
-        tifffile.imwrite(tmp_path / f"part_{number:04}.tif", np.ones((24, 64), "u2"))
+        (tmp_path / f"part_{number:04}.tif").write_bytes(frame.getvalue())
     (tmp_path / "part.xtekct").write_text(NIKON.replace(*change))
     with pytest.raises(InputError, match=message):
         recon.reconstruct(tmp_path)
