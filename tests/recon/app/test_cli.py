@@ -1,17 +1,17 @@
 import json
 import os
 import pty
+import select
 import signal
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
 
 import recon
+from gdsbatch.runtime import console
 from recon.app.simulate import PHANTOM
 from recon.settings.options import ALL_GROUPS, flag, specs
+from tests.commands import start_forked
 from tests.truth import counts_scan, grid, read_volume, run, write_scan
 
 CONE = "--source-to-axis", "15cm", "--source-to-detector", 300, "--pixel-size", "800um"
@@ -124,23 +124,33 @@ def test_a_mistake_gets_one_message_and_exit_code_2(scan, tmp_path, flags, comma
     assert os.listdir(tmp_path) == [scan.name]
 
 
+def _allow_an_orderly_stop():
+    console._GRACE_SECONDS = 60
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_the_job_that_shows_its_progress(tmp_path, number):
-    scan = write_scan(tmp_path / "a.h5", **counts_scan(views=900, rows=400, columns=33, center=16))
+def test_a_signal_stops_the_job_that_shows_its_progress(tmp_path, monkeypatch, children, number):
+    scan = tmp_path / "a.npy"
+    np.save(scan, np.zeros((900, 400, 33), "u1"))
+    monkeypatch.setenv("TERM", "xterm")
     ours, terminal = pty.openpty()
-    flags = "--center", "16", "--size", "700", "--algorithm", "direct", "--device", "cpu"
-    # However busy the machine, the stop is orderly: there is time, and nothing left to compile.
-    recon.reconstruct(scan, center=16, slices="0:1", algorithm="direct", device="cpu")
-    program = "import gdsbatch.console as c, recon.cli as r; c._GRACE_SECONDS = 60; r.main()"
-    command = [sys.executable, "-c", program, "run", scan, "-o", tmp_path / "b.h5", *flags]
-    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as job:
-        shown = b""
-        while b"/400" not in shown:
-            shown += os.read(ours, 4096)
-        time.sleep(0.2)
-        job.send_signal(number)
-    assert job.returncode == 128 + number
-    assert os.listdir(tmp_path) == ["a.h5"]
+    # Its first slab takes far longer than the test waits.
+    flags = "--angles", "0:180", "--values", "attenuation", "--center", 16, "--size", 700
+    arguments = "run", scan, "-o", tmp_path / "b.h5", *flags, "--algorithm=direct", "--device=cpu"
+    job = start_forked(
+        children, "recon", *arguments, stderr=os.ttyname(terminal), prepare=_allow_an_orderly_stop
+    )
+    shown = b""
+    # The bar has been drawn again, so it is up and running.
+    while shown.count(b"/400") < 2:
+        assert select.select([ours], [], [], 60)[0], shown
+        shown += os.read(ours, 4096)
+    os.kill(job.pid, number)
+    job.join()
+    os.close(ours)
+    os.close(terminal)
+    assert job.exitcode == 128 + number
+    assert os.listdir(tmp_path) == ["a.npy"]
 
 
 def test_help_lists_every_option_and_imports_nothing_heavy():

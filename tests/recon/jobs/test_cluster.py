@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -23,6 +24,7 @@ from gdsbatch.write.writers import attach
 from gdsbatch.write.writers.base import Share
 from recon import Step
 from recon.jobs.cluster import connected
+from tests.events import wait_until
 from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, run, write_scan
 
 OPTIONS = {"center": 33.25, "device": "cpu", "memory_limit": "64MiB"}
@@ -41,9 +43,10 @@ def expected(scan):
 
 
 @pytest.fixture(scope="module")
-def client():
+def client(children):
     settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
     with (
+        dask.config.set({"distributed.worker.multiprocessing-method": children.get_start_method()}),
         LocalCluster(n_workers=2, silence_logs=logging.CRITICAL, **settings) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
@@ -78,13 +81,14 @@ def test_a_worker_is_killed_and_another_joins(scan, expected, client, tmp_path):
         # The job cannot end before a new worker has had a share.
         while rows.start > 20 and len(set(log.read_text().split()[::2])) < 3:
             time.sleep(0.02)
-        time.sleep(0.1)
         return block
 
+    def waiting():
+        return [pid for pid, row in map(str.split, log.read_text().splitlines()) if int(row) > 20]
+
     def meddle():
-        while len(set(pids := log.read_text().split()[::2])) < 2:
-            time.sleep(0.01)
-        os.kill(int(pids[-1]), signal.SIGKILL)
+        wait_until(lambda: len(set(waiting())) == 2)
+        os.kill(int(waiting()[-1]), signal.SIGKILL)
         client.cluster.scale(3)
 
     meddler = threading.Thread(target=meddle)
@@ -101,7 +105,8 @@ def test_what_workers_began_one_process_ends(scan, expected, client, tmp_path):
 
     def fail(block, rows):
         if is_failing[0] and rows.stop > 60:
-            time.sleep(1)
+            while not json.loads(journal.read_text())["done"]:
+                time.sleep(0.002)
             raise StorageError("the disk has gone")
         return block
 
@@ -165,8 +170,7 @@ def test_a_late_worker_cannot_change_the_published_volume(
     if is_frozen_in_a_write:
         gated.holds = lambda entry: True
         late.write(0, values + 1)
-        while not gated.held:
-            time.sleep(0.005)
+        wait_until(lambda: gated.held)
         out.publish()
         gated.open_gate()
         late.wait()

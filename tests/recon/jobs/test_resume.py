@@ -1,32 +1,40 @@
 """Jobs that are stopped, killed or failed, and run again."""
 
 import errno
+import functools
 import itertools
 import json
 import os
 import random
 import shutil
 import signal
-import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+import click
 import h5py
 import numpy as np
 import pytest
 
 import recon
 from gdsbatch import InputError, StorageError
+from gdsbatch.runtime import console
 from gdsbatch.runtime.durable import draft_of
+from gdsbatch.transport.engines import ENGINES
 from recon import Step
 from recon.jobs import checkpoints as recording
-from tests.doubles import FAILED
-from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, run, write_scan
+from tests.commands import start_forked
+from tests.doubles import FAILED, GatedEngine
+from tests.events import wait_until
+from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, write_scan
 
 ROWS = 300
 # The limit makes slabs thin, so that a job has many moments to be stopped at.
 OPTIONS = {"center": 16.25, "device": "cpu", "memory_limit": "760KiB"}
+# For runs that need not be stopped, since thin slabs are slow.
+ROOMY = {"memory_limit": None}
 CONE = {"source_to_axis": 900, "source_to_detector": 1800, "pixel_size": 1, "angles": "0:360"}
 every_format = pytest.mark.parametrize("name", OUTPUTS)
 
@@ -44,7 +52,7 @@ def scan(original, tmp_path):
 
 @pytest.fixture(scope="module")
 def expected(original):
-    return recon.reconstruct(original, **OPTIONS).volume
+    return recon.reconstruct(original, **OPTIONS | ROOMY).volume
 
 
 class Trigger:
@@ -64,7 +72,7 @@ def attempt(scan, output, action=None, **options):
     return recon.reconstruct(scan, output, steps=[Step(Trigger(action))], **OPTIONS | options)
 
 
-def interrupt(scan, output, at=150, **options):
+def interrupt(scan, output, at=30, **options):
     def stop(rows):
         if rows.stop > at:
             raise KeyboardInterrupt
@@ -78,51 +86,81 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def _slowly(scan, output, log):
+def slices_recorded(output):
+    journal = Path(f"{output}.journal")
+    spans = json.loads(journal.read_text())["done"] if journal.exists() else ()
+    return sum(stop - start for start, stop in spans)
+
+
+def _work_until(scan, output, tell_at, hang_at, parent):
+    """Tell the parent of each block's first row from one row on, and hang at another."""
+    recording.INTERVAL = 0.002
+
     def work(rows):
-        time.sleep(0.05 * len(rows))
-        with open(log, "a") as file:
-            print(time.time(), rows.stop, file=file)
+        if rows.start >= tell_at:
+            parent.send(rows.start)
+        if rows.start >= hang_at:
+            threading.Event().wait()
 
     attempt(scan, output, work)
 
 
 @every_format
 def test_killed_twenty_times(scan, expected, tmp_path, children, name):
-    output, log, seeded = tmp_path / name, tmp_path / "log", random.Random(name)
-    log.write_text("0 0\n")
-    delays = [3.2, *(seeded.uniform(0, 0.9) for _ in range(19))]
-    seeded.shuffle(delays)
-    for delay in delays:
-        child = children.Process(target=_slowly, args=(scan, output, log))
-        child.start()
-        # The long life counts from the first block, however slowly the child starts.
-        while delay > 3 and child.is_alive() and log.read_text() == "0 0\n":
-            time.sleep(0.02)
-        time.sleep(delay)
-        child.kill()
-        killed = time.time()
+    """Four kills come as the files are made, eight in full flow, and eight when the job hangs."""
+    output, seeded, resumed = tmp_path / name, random.Random(name), 0
+    for life in range(20):
+        finished = 0
+        if life < 4:
+            child = children.Process(target=_die_at_opening, args=(scan, output, life))
+            child.start()
+        else:
+            row, hangs = 15 * (life - 3) + seeded.randrange(5), life % 2
+            ours, theirs = children.Pipe(duplex=False)
+            arguments = scan, output, row, row if hangs else row + 8, theirs
+            child = children.Process(target=_work_until, args=arguments, daemon=True)
+            child.start()
+            theirs.close()
+            reached = ours.recv()
+            if hangs:
+                # What is finished must reach the journal without any further work or a clean stop.
+                finished = reached
+                wait_until(lambda finished=finished: slices_recorded(output) >= finished)
+            child.kill()
         child.join()
         assert child.exitcode == -signal.SIGKILL
         assert not output.exists()
-        times, rows = np.loadtxt(log, ndmin=2).T
-        log.write_text("0 0\n")
-        assert attempt(scan, output, dry_run=True).slices_resumed >= rows[times < killed - 2].max()
-    assert 0 < attempt(scan, output).slices_resumed < ROWS
+        before, resumed = resumed, attempt(scan, output, dry_run=True).slices_resumed
+        assert resumed >= max(before, finished)
+    assert 240 <= attempt(scan, output, **ROOMY).slices_resumed == resumed < ROWS
     assert relative_error(read_volume(output), expected) < 1e-5
-    assert names_in(tmp_path) == sorted(["log", name, "scan.h5"])
+    assert names_in(tmp_path) == [name, "scan.h5"]
 
 
-def _die_at_change(scan, output, count):
-    """Die before this many renames and removals have been made."""
-    changes = itertools.count()
+def test_a_kill_loses_at_most_two_seconds_of_work():
+    # One interval may pass before a flush begins, and the flush needs time too.
+    assert recording.INTERVAL <= 1
+
+
+def _die_at(events, output, count):
+    """Die before this many of these audit events have happened to the output's files."""
+    seen = itertools.count()
 
     def watch(event, arguments):
-        is_ours = str(arguments and arguments[0]).startswith(str(output))
-        if event in ("os.rename", "os.remove", "os.rmdir") and is_ours and next(changes) == count:
+        is_ours = event in events and str(arguments[0]).startswith(str(output))
+        if is_ours and next(seen) == count:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(watch)
+
+
+def _die_at_opening(scan, output, life):
+    _die_at({"open", "os.mkdir", "os.rename"}, output, 2 + 2 * life)
+    attempt(scan, output)
+
+
+def _die_at_change(scan, output, count):
+    _die_at({"os.rename", "os.remove", "os.rmdir"}, output, count)
     attempt(scan, output, slices="0:2", overwrite=True)
 
 
@@ -130,7 +168,7 @@ def _die_at_change(scan, output, count):
 def test_killed_at_each_step_of_replacing_an_output(scan, expected, tmp_path, children, name):
     output, was_between_renames = tmp_path / name, False
     for count in itertools.count():
-        old = attempt(scan, output, slices="0:2", filter="parzen", overwrite=True)
+        attempt(scan, output, slices="0:2", filter="parzen", overwrite=True)
         old = read_volume(output)
         child = children.Process(target=_die_at_change, args=(scan, output, count))
         child.start()
@@ -153,9 +191,9 @@ def test_killed_at_each_step_of_replacing_an_output(scan, expected, tmp_path, ch
 def test_failed_writes_lose_only_their_own_slices(
     scan, expected, tmp_path, cufile_double, name, number
 ):
-    output, seeded, done = tmp_path / name, random.Random(name), [0]
-    for _ in range(20):
-        writes, allowed = itertools.count(), seeded.randint(0, 2)
+    output, done = tmp_path / name, [0]
+    for allowed in (0, 2, 1, 0, 3):
+        writes = itertools.count()
         cufile_double.fault = lambda opcode, *_, w=writes, a=allowed: (
             (FAILED, -number) if opcode and next(w) >= a else None
         )
@@ -164,14 +202,14 @@ def test_failed_writes_lose_only_their_own_slices(
         assert not output.exists()
         done.append(attempt(scan, output, dry_run=True).slices_resumed)
     assert done == sorted(done)
-    assert attempt(scan, output, memory_limit=None).slices_resumed == done[-1] > 0
+    assert attempt(scan, output, **ROOMY).slices_resumed == done[-1] > 0
     assert relative_error(read_volume(output), expected) < 1e-5
 
 
 @pytest.mark.parametrize("fate", ["kept", "deleted", "cut"])
 def test_a_compressed_job_resumes_if_its_chunks_are_whole(scan, expected, tmp_path, fate):
     output, chunk = tmp_path / "out.zarr", tmp_path / "out.zarr.partial/1/c.7.0.0"
-    interrupt(scan, output, 30, compress=True)
+    interrupt(scan, output, compress=True)
     with pytest.raises(InputError, match="--compress was True"):
         attempt(scan, output)
     draft_of(chunk).write_bytes(b"what a killed writer leaves")
@@ -179,7 +217,7 @@ def test_a_compressed_job_resumes_if_its_chunks_are_whole(scan, expected, tmp_pa
         chunk.unlink()
     elif fate == "cut":
         os.truncate(chunk, chunk.stat().st_size - 1)
-    result = attempt(scan, output, compress=True, memory_limit=None)
+    result = attempt(scan, output, compress=True, **ROOMY)
     assert bool(result.slices_resumed) == (fate == "kept")
     assert relative_error(read_volume(output), expected) < 1e-5
     assert not list(output.rglob("*.tmp"))
@@ -201,7 +239,7 @@ def test_slices_whose_flush_failed_are_never_recorded(scan, expected, tmp_path, 
     with pytest.raises(StorageError, match="flush"):
         attempt(scan, output, lambda rows: (state.update(row=rows.stop), time.sleep(0.01)))
     assert json.loads(journal.read_text())["done"] == state["done"]
-    attempt(scan, output)
+    attempt(scan, output, **ROOMY)
     assert relative_error(read_volume(output), expected) < 1e-5
 
 
@@ -209,16 +247,16 @@ def test_slices_whose_flush_failed_are_never_recorded(scan, expected, tmp_path, 
 @pytest.mark.parametrize("fate", ["deleted", "replaced", "cut"])
 def test_a_journal_vouches_only_for_its_own_partial(scan, expected, tmp_path, name, fate):
     output, partial = tmp_path / name, tmp_path / f"{name}.partial"
-    interrupt(scan, output, 30)
+    interrupt(scan, output)
     if fate == "cut":
         files = [partial, *sorted(partial.rglob("*"))] if partial.is_dir() else [partial]
         os.truncate(next(f for f in files if f.is_file() and f.suffix != ".json"), 500)
     else:
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
     if fate == "replaced":
-        interrupt(scan, tmp_path / f"other-{name}", 30, filter="hann")
+        interrupt(scan, tmp_path / f"other-{name}", filter="hann")
         (tmp_path / f"other-{name}.partial").rename(partial)
-    result = attempt(scan, output, memory_limit=None)
+    result = attempt(scan, output, **ROOMY)
     assert result.slices_resumed == 0
     assert "begun again" in result.notes[-1]
     assert relative_error(read_volume(output), expected) < 1e-5
@@ -238,7 +276,7 @@ def test_a_journal_vouches_only_for_its_own_partial(scan, expected, tmp_path, na
 )
 def test_another_job_is_refused_until_restart(scan, tmp_path, change, named):
     output = tmp_path / "out.h5"
-    interrupt(scan, output, 30)
+    interrupt(scan, output)
     if not change:
         with h5py.File(scan, "r+") as file:
             file["exchange/data"][3, 5] //= 2
@@ -246,15 +284,15 @@ def test_another_job_is_refused_until_restart(scan, tmp_path, change, named):
     with pytest.raises(InputError, match=f"{named}.*--restart"):
         attempt(scan, output, **change)
     assert (tmp_path / "out.h5.journal").read_bytes() == journal
-    assert attempt(scan, output, restart=True, memory_limit=None, **change).slices_resumed == 0
-    fresh = recon.reconstruct(scan, **OPTIONS | change | {"memory_limit": None}).volume
+    assert attempt(scan, output, restart=True, **ROOMY, **change).slices_resumed == 0
+    fresh = recon.reconstruct(scan, **OPTIONS | change | ROOMY).volume
     assert relative_error(read_volume(output), fresh) < 1e-5
 
 
 def test_a_changed_step_is_another_job(scan, tmp_path):
     def scaling(factor):
         def scale(block, rows):
-            if rows.stop > 150:
+            if rows.stop > 30:
                 raise KeyboardInterrupt
             return block * factor
 
@@ -290,23 +328,26 @@ def test_a_job_begun_on_any_route_ends_on_the_cpu(scan, tmp_path, route, geometr
     interrupt(scan, first / "out.h5", at=280, **geometry, **route, memory_limit="3MiB")
     # As another host might see them.
     moved = first.rename(tmp_path / "second")
-    result = attempt(moved / "scan.h5", moved / "out.h5", **geometry, memory_limit=None)
+    result = attempt(moved / "scan.h5", moved / "out.h5", **geometry, **ROOMY)
     assert 0 < result.slices_resumed < ROWS
-    whole = recon.reconstruct(moved / "scan.h5", **OPTIONS | geometry).volume
+    whole = recon.reconstruct(moved / "scan.h5", **OPTIONS | ROOMY | geometry).volume
     is_half = geometry and route["device"] == "cuda"
     assert relative_error(read_volume(moved / "out.h5"), whole) < (1e-3 if is_half else 1e-5)
 
 
-def test_a_second_job_is_kept_out(scan, expected, tmp_path):
-    output, refusals = tmp_path / "out.h5", []
+def test_a_second_job_is_kept_out(scan, expected, tmp_path, children):
+    output, log, codes = tmp_path / "out.h5", tmp_path / "log", []
+    arguments = "run", scan, "-o", output, "--restart", "--overwrite", "--device", "cpu"
 
     def intrude(rows):
         if rows.start == 0:
-            refusals.append(run("recon", "run", scan, "-o", output, "--restart", "--overwrite"))
+            intruder = start_forked(children, "recon", *arguments, stderr=log)
+            intruder.join()
+            codes.append(intruder.exitcode)
 
-    attempt(scan, output, intrude)
-    assert refusals[0].returncode == 2
-    assert "another job is writing" in refusals[0].stderr
+    attempt(scan, output, intrude, **ROOMY)
+    assert codes[0] == 2
+    assert "another job is writing" in log.read_text()
     assert relative_error(read_volume(output), expected) < 1e-5
 
 
@@ -316,27 +357,81 @@ def test_an_unreadable_journal_is_kept_until_restart(scan, tmp_path, text):
     (tmp_path / "out.h5.journal").write_text(text)
     with pytest.raises(InputError, match=r"cannot resume from .*--restart"):
         attempt(scan, tmp_path / "out.h5")
-    assert attempt(scan, tmp_path / "out.h5", restart=True).slices_resumed == 0
+    assert attempt(scan, tmp_path / "out.h5", restart=True, **ROOMY).slices_resumed == 0
+
+
+def _signal_at_a_write(number):
+    """Make this process signal itself a third of the way through its output."""
+    # However busy the machine, the stop is orderly.
+    console._GRACE_SECONDS = 60
+    engine = GatedEngine()
+    ENGINES["posix"] = lambda: engine
+
+    def holds(entry):
+        if entry.write and entry.offset > 100 * 33 * 33 * 4:
+            engine.open_gate()
+            os.kill(os.getpid(), number)
+        return False
+
+    engine.holds = holds
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_the_command_continues_after_a_signal(scan, tmp_path, number):
-    output, journal = tmp_path / "out.npy", tmp_path / "out.npy.journal"
-    slow = {"algorithm": "direct", "size": 400, "memory_limit": "7MiB", "dtype": "float16"}
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in (OPTIONS | slow).items()]
-    command = [sys.executable, "-m", "recon", "run", scan, "-o", output, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
-        while not (journal.exists() and json.loads(journal.read_text())["done"]):
-            assert job.poll() is None
-            time.sleep(0.005)
-        job.send_signal(number)
-        assert job.communicate()[1] == f"stopped by {number.name}\n"
-    assert job.returncode == 128 + number
+def test_the_command_continues_after_a_signal(scan, expected, tmp_path, children, command, number):
+    output, log = tmp_path / "out.npy", tmp_path / "log"
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in OPTIONS.items()]
+    arguments = "recon", "run", scan, "-o", output, *flags
+    prepare = functools.partial(_signal_at_a_write, number)
+    job = start_forked(children, *arguments, stderr=log, prepare=prepare)
+    job.join()
+    assert (job.exitcode, log.read_text()) == (128 + number, f"stopped by {number.name}\n")
     assert not output.exists()
-    resumed = json.loads(run(*command[2:], "--json", "--memory-limit=1GiB").stdout)[
-        "slices_resumed"
-    ]
-    assert 0 < resumed < ROWS
-    seam = slice(resumed - 1, resumed + 1)
-    whole = recon.reconstruct(scan, slices=seam, **OPTIONS | slow).volume
-    assert relative_error(np.load(output, mmap_mode="r")[seam], whole) < 1e-3
+    result = json.loads(command(*arguments, "--json", "--memory-limit=1GiB").stdout)
+    assert 90 < result["slices_resumed"] < ROWS
+    assert relative_error(np.load(output), expected) < 1e-5
+
+
+def _get_stuck(scan, output, unwound):
+    """Run a job as a command whose main thread stops taking signals, as in a hung driver call."""
+    recording.INTERVAL, console._GRACE_SECONDS = 0.002, 0.05
+
+    def hang(rows):
+        if rows.start >= 30:
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+            try:
+                unwound.write_text("no")
+                threading.Event().wait()
+            finally:
+                unwound.write_text("yes")
+
+    sys.argv[1:] = []
+    console.run(click.Command("stuck", callback=lambda: attempt(scan, output, hang)), "stuck")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stuck_command_still_ends_on_a_signal(scan, expected, tmp_path, children, number):
+    output, unwound = tmp_path / "out.h5", tmp_path / "unwound"
+    job = children.Process(target=_get_stuck, args=(scan, output, unwound), daemon=True)
+    job.start()
+    try:
+        wait_until(lambda: unwound.exists() and slices_recorded(output) >= 30)
+        os.kill(job.pid, number)
+        job.join(60)
+        assert (job.exitcode, unwound.read_text()) == (128 + number, "no")
+    finally:
+        job.kill()
+    assert not output.exists()
+    assert 30 <= attempt(scan, output, **ROOMY).slices_resumed < ROWS
+    assert relative_error(read_volume(output), expected) < 1e-5
+
+
+@every_format
+def test_an_interrupt_keeps_the_finished_slices(scan, expected, tmp_path, monkeypatch, name):
+    # So only the stop itself can have recorded them.
+    monkeypatch.setattr(recording, "INTERVAL", 3600)
+    interrupt(scan, tmp_path / name, at=60)
+    rows = []
+    result = attempt(scan, tmp_path / name, rows.extend, **ROOMY)
+    assert 40 < result.slices_resumed <= 60
+    assert rows == list(range(result.slices_resumed, ROWS))
+    assert relative_error(read_volume(tmp_path / name), expected) < 1e-5
