@@ -1,15 +1,20 @@
 # Each target sets up .venv for itself. `make demo BIN=$CONDA_PREFIX/bin` uses that environment.
 PYTHON ?= python3
 BIN ?= .venv/bin
+# Each folder in it has a check.py, which tries the promises of one release.
+RELEASED ?= ../shared/released
 # The driver's CUDA version picks the extra. Without a driver there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 GPU := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 # Packages are compiled as they are first imported. Without that, every command would start slowly.
 unexport PYTHONDONTWRITEBYTECODE
+CHECKS = $(wildcard $(RELEASED)/*/check.py)
+# A worker keeps to neighbouring tests, which share fixtures and compiled loops, until it is idle.
+PYTEST = $(BIN)/pytest -n auto --dist worksteal
 comma := ,
 needs = $(if $(filter .venv/bin,$(BIN)),.venv/has-$(1)-$(GPU))
 
-.PHONY: demo test test-gpu performance lint
+.PHONY: demo test test-gpu test-gpu-quick check-release performance lint
 .PRECIOUS: .venv/has-%-$(GPU)
 
 demo: $(call needs,plot)
@@ -19,10 +24,18 @@ demo: $(call needs,plot)
 	$(BIN)/recon preview demo/scan.h5 -o demo/slices.png --overwrite
 
 test: $(call needs,test)
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) --maxprocesses 4 $(ARGS)
 
 test-gpu: $(call needs,test)
-	GDSBATCH_REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
+	GDSBATCH_REQUIRE_GPU=1 $(PYTEST) --maxprocesses 6 -m gpu $(ARGS)
+
+# Every kernel and engine, once.
+test-gpu-quick: $(call needs,test)
+	GDSBATCH_REQUIRE_GPU=1 $(PYTEST) --maxprocesses 6 -m "gpu and gpu_quick" $(ARGS)
+
+check-release: $(call needs,test)
+	$(if $(CHECKS),,$(error no check.py under $(RELEASED); set RELEASED))
+	set -e; for check in $(CHECKS); do $(BIN)/python "$$check"; done
 
 # FOLDER is on the storage to measure. ONLY names some of the benchmarks.
 performance: test-gpu

@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 import runpy
 import sys
 import warnings
@@ -13,7 +14,19 @@ from unittest import mock
 import pytest
 from click.testing import CliRunner
 
+from gdsbatch import InputError
 from gdsbatch.runtime import console
+from gdsbatch.runtime.errors import as_flags
+
+
+def refusal(pattern):
+    """Expect an `InputError` whose message matches, as a command would print it: with flags."""
+    return pytest.raises(InputError, check=lambda error: re.search(pattern, as_flags(str(error))))
+
+
+def limit_named_by(error):
+    """The memory limit that a refusal asks for."""
+    return re.search(r"--memory-limit (\S+)", as_flags(str(error)))[1]
 
 
 def _main(program, arguments):

@@ -24,7 +24,7 @@ def path(tmp_path):
 def stalled_stream(array, gated):
     """A stream that has given its first frame, and whose reads past the middle are held up."""
     gated.holds = lambda entry: entry.offset > 33 * FRAME
-    stream = array.stream([0, *range(1, 64)])
+    stream = array.stream(range(64))
     np.testing.assert_array_equal(next(stream), VALUES[0])
     wait_until(lambda: gated.held and all(map(gated.holds, gated.held)))
     return stream
@@ -35,7 +35,6 @@ def test_closing_a_stream_drops_the_reads_not_begun(path, gated):
         stalled_stream(array, gated).close()
         gated.open_gate()
         np.testing.assert_array_equal(array[5], VALUES[5])
-    print(array.stats.bytes_read / FRAME)
     assert array.stats.bytes_read < 42 * FRAME
 
 
@@ -58,7 +57,6 @@ def test_closing_an_array_drops_the_reads_not_begun_and_waits_for_the_rest(path,
     assert closer.is_alive()
     gated.open_gate()
     closer.join()
-    print(array.stats.bytes_read / FRAME)
     assert array.stats.bytes_read < 42 * FRAME
     with pytest.raises(InputError, match="closed"):
         list(stream)

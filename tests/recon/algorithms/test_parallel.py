@@ -147,6 +147,7 @@ def test_radians_and_turns(fbp):
         fbp(rows, np.radians(angles), **options)
 
 
+@pytest.mark.gpu_quick
 def test_slices_are_independent_and_a_nan_stays_in_its_own(fbp):
     angles = half_turn(60)
     rows = sinogram(angles, 48)[:, None] * np.arange(1, 20)[:, None]
@@ -172,7 +173,10 @@ def test_the_same_kind_comes_back_and_the_input_is_untouched(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("algorithm", ["fourier", "direct"])
-@pytest.mark.parametrize(("views", "rows", "columns"), [(7, 1, 3), (90, 19, 61), (300, 3, 1500)])
+@pytest.mark.parametrize(
+    ("views", "rows", "columns"),
+    [(7, 1, 3), pytest.param(90, 19, 61, marks=pytest.mark.gpu_quick), (300, 3, 1500)],
+)
 def test_the_gpu_equals_the_cpu_even_on_noise(algorithm, views, rows, columns):
     noise = np.random.default_rng(0).normal(0, 0.003, (views, rows, columns)).astype("f4")
     options = {"center": columns * 0.47, "algorithm": algorithm}

@@ -24,7 +24,11 @@ def scan(tmp_path):
 
 @pytest.mark.parametrize(
     "geometry",
-    [(), CONE, (*CONE, "--arc", 215, "--detector-roll", 2)],
+    [
+        pytest.param((), marks=pytest.mark.gpu_quick),
+        CONE,
+        (*CONE, "--arc", 215, "--detector-roll", 2),
+    ],
     ids=["parallel", "cone", "short"],
 )
 def test_a_simulated_scan_reconstructs_to_its_phantom(tmp_path, device, geometry, command):

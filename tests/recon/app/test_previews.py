@@ -13,8 +13,8 @@ from PIL import Image
 
 import gdsbatch
 import recon
-from gdsbatch import InputError
 from gdsbatch.runtime.device import choose_device
+from tests.commands import refusal
 from tests.truth import counts_scan, relative_error, write_scan
 
 PHASE = {"phase": "paganin", "energy": 25, "pixel_size": "2um", "propagation_distance": 50}
@@ -78,7 +78,7 @@ def test_the_command_writes_a_labelled_stack(scan, tmp_path, command):
     "sweep", ["center", "center=3:1", "center=1:2:0", "center=0:1e9", "centre=1:3", "filter=a,b"]
 )
 def test_a_bad_sweep_is_refused(scan, sweep):
-    with pytest.raises(InputError, match=r"--sweep|did you mean center|--filter"):
+    with refusal(r"--sweep|did you mean center|--filter"):
         recon.preview(scan, sweep=sweep)
 
 

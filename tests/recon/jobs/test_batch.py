@@ -9,8 +9,10 @@ from PIL import Image
 
 import recon
 from gdsbatch import InputError
+from gdsbatch.runtime.errors import as_flags
 from recon.jobs.batch.lists import entries_named, read_list
 from recon.jobs.batch.runner import Batch
+from tests.commands import refusal
 from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, write_scan
 
 CENTERS = {"a": 31.5, "b é": 33.25, "=c+1": 34.0}
@@ -59,7 +61,7 @@ def test_a_rerun_skips_what_was_finished_with_the_same_options(scans, tmp_path, 
     assert batch(scans, out, suffix, memory_limit=1 << 28)[0] == ["skipped"] * 3 + ["done"]
     statuses, jobs = batch(scans, out, suffix, filter="hann")
     assert statuses == ["failed"] * 4
-    assert "--filter was ramp, and is now hann. --overwrite" in jobs.rows[0].error
+    assert "--filter was ramp, and is now hann. --overwrite" in as_flags(jobs.rows[0].error)
     assert batch(scans, out, suffix, filter="hann", overwrite=True)[0] == ["done"] * 4
     assert batch(scans, out, suffix, filter="hann", overwrite=True)[0] == ["skipped"] * 4
 
@@ -139,5 +141,5 @@ def test_lists_as_people_save_them(scans, name, text):
 )
 def test_a_faulty_list_names_its_fault(scans, text, message):
     (scans / "list.csv").write_text(text)
-    with pytest.raises(InputError, match=message):
+    with refusal(message):
         read_list(scans / "list.csv")

@@ -10,8 +10,8 @@ import zarr
 from ome_zarr_models.v05 import Image
 
 import recon
-from gdsbatch import InputError
 from gdsbatch.write.publishing import PendingOutput
+from tests.commands import refusal
 from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, write_scan
 
 OPTIONS = {"center": 33.25, "pixel_size": "2um"}
@@ -112,6 +112,6 @@ def test_compress_gives_the_same_volume_in_less_space(scan, tmp_path, device):
     ("name", "options"), [("a.h5", {}), (None, {}), ("a.zarr", {"require_gds": True})]
 )
 def test_compress_is_refused_where_it_cannot_apply(scan, tmp_path, name, options):
-    with pytest.raises(InputError, match="--compress"):
+    with refusal("--compress"):
         recon.reconstruct(scan, name and tmp_path / name, compress=True, **options)
     assert not list(tmp_path.iterdir())

@@ -73,11 +73,11 @@ def test_any_power_cut_leaves_a_whole_volume_or_a_job_that_resumes(tmp_path, mon
     monkeypatch.setattr(recording, "INTERVAL", 0.005)
     monkeypatch.setattr(os, "fsync", disk.fsync)
     recon.reconstruct(scan, root / name, **options)
-    monkeypatch.undo()
     disk.close()
     assert name in disk.left(False)
 
-    pause[0], resumed = 0, set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    pause[0], resumed, options["memory_limit"] = 0, set(), None
     for number, cut in enumerate(disk.cuts):
         restore(cut, folder := tmp_path / str(number))
         if name not in cut:

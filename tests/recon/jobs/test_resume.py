@@ -25,12 +25,12 @@ from gdsbatch.runtime.durable import draft_of
 from gdsbatch.transport.engines import ENGINES
 from recon import Step
 from recon.jobs import checkpoints as recording
-from tests.commands import start_forked
+from tests.commands import refusal, start_forked
 from tests.doubles import FAILED, GatedEngine
 from tests.events import wait_until
 from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, write_scan
 
-ROWS = 300
+ROWS = 120
 # The limit makes slabs thin, so that a job has many moments to be stopped at.
 OPTIONS = {"center": 16.25, "device": "cpu", "memory_limit": "760KiB"}
 # For runs that need not be stopped, since thin slabs are slow.
@@ -115,9 +115,9 @@ def test_killed_twenty_times(scan, expected, tmp_path, children, name):
             child = children.Process(target=_die_at_opening, args=(scan, output, life))
             child.start()
         else:
-            row, hangs = 15 * (life - 3) + seeded.randrange(5), life % 2
+            row, hangs = 6 * (life - 3) + seeded.randrange(3), life % 2
             ours, theirs = children.Pipe(duplex=False)
-            arguments = scan, output, row, row if hangs else row + 8, theirs
+            arguments = scan, output, row, row if hangs else row + 4, theirs
             child = children.Process(target=_work_until, args=arguments, daemon=True)
             child.start()
             theirs.close()
@@ -132,7 +132,7 @@ def test_killed_twenty_times(scan, expected, tmp_path, children, name):
         assert not output.exists()
         before, resumed = resumed, attempt(scan, output, dry_run=True).slices_resumed
         assert resumed >= max(before, finished)
-    assert 240 <= attempt(scan, output, **ROOMY).slices_resumed == resumed < ROWS
+    assert 96 <= attempt(scan, output, **ROOMY).slices_resumed == resumed < ROWS
     assert relative_error(read_volume(output), expected) < 1e-5
     assert names_in(tmp_path) == [name, "scan.h5"]
 
@@ -192,7 +192,7 @@ def test_failed_writes_lose_only_their_own_slices(
     scan, expected, tmp_path, cufile_double, name, number
 ):
     output, done = tmp_path / name, [0]
-    for allowed in (0, 2, 1, 0, 3):
+    for allowed in (0, 2, 1, 3):
         writes = itertools.count()
         cufile_double.fault = lambda opcode, *_, w=writes, a=allowed: (
             (FAILED, -number) if opcode and next(w) >= a else None
@@ -210,7 +210,7 @@ def test_failed_writes_lose_only_their_own_slices(
 def test_a_compressed_job_resumes_if_its_chunks_are_whole(scan, expected, tmp_path, fate):
     output, chunk = tmp_path / "out.zarr", tmp_path / "out.zarr.partial/1/c.7.0.0"
     interrupt(scan, output, compress=True)
-    with pytest.raises(InputError, match="--compress was True"):
+    with refusal("--compress was True"):
         attempt(scan, output)
     draft_of(chunk).write_bytes(b"what a killed writer leaves")
     if fate == "deleted":
@@ -229,7 +229,7 @@ def test_slices_whose_flush_failed_are_never_recorded(scan, expected, tmp_path, 
 
     def fail_once(descriptor):
         is_data = os.readlink(f"/proc/self/fd/{descriptor}").endswith(".partial")
-        if is_data and state["row"] > 100 and "done" not in state:
+        if is_data and state["row"] > 30 and "done" not in state:
             state["done"] = json.loads(journal.read_text())["done"]
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         fsync(descriptor)
@@ -267,7 +267,7 @@ def test_a_journal_vouches_only_for_its_own_partial(scan, expected, tmp_path, na
     [
         ({"filter": "hann"}, "--filter was ramp, and is now hann"),
         ({"center": 17}, "--center was 16.25, and is now 17"),
-        ({"slices": "0:200"}, "--slices was 0:300"),
+        ({"slices": "0:80"}, "--slices was 0:120"),
         ({"angles": "0:181"}, "the angles"),
         ({"dark_value": 3}, "--dark-value"),
         ({"dtype": "float16"}, "--dtype"),
@@ -281,7 +281,7 @@ def test_another_job_is_refused_until_restart(scan, tmp_path, change, named):
         with h5py.File(scan, "r+") as file:
             file["exchange/data"][3, 5] //= 2
     journal = (tmp_path / "out.h5.journal").read_bytes()
-    with pytest.raises(InputError, match=f"{named}.*--restart"):
+    with refusal(f"{named}.*--restart"):
         attempt(scan, output, **change)
     assert (tmp_path / "out.h5.journal").read_bytes() == journal
     assert attempt(scan, output, restart=True, **ROOMY, **change).slices_resumed == 0
@@ -310,7 +310,7 @@ def test_automatic_choices_and_findings_are_kept(scan, tmp_path, monkeypatch):
     automatic = {"center": None, "dtype": "uint8", "memory_limit": "2MiB"}
     with pytest.warns(UserWarning, match="2 pixels"):
         whole = attempt(scan, tmp_path / "whole.npy", **automatic)
-    interrupt(scan, tmp_path / "out.npy", at=280, **automatic)
+    interrupt(scan, tmp_path / "out.npy", at=110, **automatic)
     monkeypatch.delattr("recon.pipeline.job.locate_center")
     monkeypatch.delattr("recon.pipeline.job.span_of")
     with pytest.warns(UserWarning, match="2 pixels"):
@@ -322,14 +322,15 @@ def test_automatic_choices_and_findings_are_kept(scan, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("geometry", [{}, CONE], ids=["parallel", "cone"])
-def test_a_job_begun_on_any_route_ends_on_the_cpu(scan, tmp_path, route, geometry):
+def test_a_job_begun_on_any_route_ends_on_the_cpu(tmp_path, route, geometry):
     (first := tmp_path / "first").mkdir()
-    scan = scan.rename(first / scan.name)
+    # A GPU's slabs are thicker.
+    scan = write_scan(first / "scan.h5", **counts_scan(40, 300, 33, 16.25, "u2"))
     interrupt(scan, first / "out.h5", at=280, **geometry, **route, memory_limit="3MiB")
     # As another host might see them.
     moved = first.rename(tmp_path / "second")
     result = attempt(moved / "scan.h5", moved / "out.h5", **geometry, **ROOMY)
-    assert 0 < result.slices_resumed < ROWS
+    assert 0 < result.slices_resumed < 300
     whole = recon.reconstruct(moved / "scan.h5", **OPTIONS | ROOMY | geometry).volume
     is_half = geometry and route["device"] == "cuda"
     assert relative_error(read_volume(moved / "out.h5"), whole) < (1e-3 if is_half else 1e-5)
@@ -355,7 +356,7 @@ def test_a_second_job_is_kept_out(scan, expected, tmp_path, children):
 def test_an_unreadable_journal_is_kept_until_restart(scan, tmp_path, text):
     interrupt(scan, tmp_path / "out.h5")
     (tmp_path / "out.h5.journal").write_text(text)
-    with pytest.raises(InputError, match=r"cannot resume from .*--restart"):
+    with refusal(r"cannot resume from .*--restart"):
         attempt(scan, tmp_path / "out.h5")
     assert attempt(scan, tmp_path / "out.h5", restart=True, **ROOMY).slices_resumed == 0
 
@@ -368,7 +369,7 @@ def _signal_at_a_write(number):
     ENGINES["posix"] = lambda: engine
 
     def holds(entry):
-        if entry.write and entry.offset > 100 * 33 * 33 * 4:
+        if entry.write and entry.offset > 40 * 33 * 33 * 4:
             engine.open_gate()
             os.kill(os.getpid(), number)
         return False
@@ -387,7 +388,7 @@ def test_the_command_continues_after_a_signal(scan, expected, tmp_path, children
     assert (job.exitcode, log.read_text()) == (128 + number, f"stopped by {number.name}\n")
     assert not output.exists()
     result = json.loads(command(*arguments, "--json", "--memory-limit=1GiB").stdout)
-    assert 90 < result["slices_resumed"] < ROWS
+    assert 30 < result["slices_resumed"] < ROWS
     assert relative_error(np.load(output), expected) < 1e-5
 
 

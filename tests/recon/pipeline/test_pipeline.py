@@ -15,6 +15,7 @@ import recon
 from gdsbatch import InputError, StorageError
 from gdsbatch.runtime.device import Device, device_of
 from recon import Step
+from tests.commands import limit_named_by
 from tests.doubles import FAILED
 from tests.truth import counts_scan, read_volume, relative_error, write_scan
 
@@ -35,7 +36,7 @@ def expected(scan):
 
 
 @both_formats
-@pytest.mark.parametrize("limit", [None, "8MiB", "3MiB"])
+@pytest.mark.parametrize("limit", [None, pytest.param("8MiB", marks=pytest.mark.gpu_quick), "3MiB"])
 def test_the_result_is_the_same_on_every_route_and_limit(
     scan, expected, tmp_path, route, name, limit
 ):
@@ -105,7 +106,7 @@ class Peak:
 
     def of(self, work):
         # This loads what is loaded once. The CPU keeps nothing that depends on the job's size.
-        work(**{} if self._is_gpu else {"slices": "20:22"})
+        work(**{} if self._is_gpu else {"slices": "6:8"})
         self.staging[:] = [0]
         if not self._is_gpu:
             tracemalloc.start()
@@ -150,9 +151,9 @@ class Peak:
     ids=["fourier", "direct", "bin and roll", "step", "cone", "rings", "paganin"],
 )
 def test_the_measured_peak_is_within_the_limit(tmp_path, monkeypatch, device, limit, options):
-    scan = write_scan(
-        tmp_path / "a.h5", **counts_scan(views=256, rows=48, columns=256, center=128, dtype="u2")
-    )
+    # On the CPU the small limit makes thin slabs, and a few rows are enough for several.
+    rows = 16 if (device, limit) == ("cpu", 18 << 20) else 48
+    scan = write_scan(tmp_path / "a.h5", **counts_scan(256, rows, 256, center=128, dtype="u2"))
     settings = {
         "center": 128,
         "device": device,
@@ -169,10 +170,10 @@ def test_the_measured_peak_is_within_the_limit(tmp_path, monkeypatch, device, li
 @pytest.mark.parametrize("options", [{}, CONE])
 def test_a_limit_too_small_names_one_that_works(scan, tmp_path, device, options):
     settings = {"device": device, "slices": "30:33", **CENTER, **options}
-    with pytest.raises(InputError, match="too small") as refusal:
+    with pytest.raises(InputError, match="too small") as refused:
         recon.reconstruct(scan, tmp_path / "a.h5", memory_limit="100KiB", **settings)
     assert not os.listdir(tmp_path)
-    needed = str(refusal.value).split("--memory-limit ")[1].split()[0]
+    needed = limit_named_by(refused.value)
     recon.reconstruct(scan, tmp_path / "a.h5", memory_limit=needed, **settings)
     assert relative_error(
         read_volume(tmp_path / "a.h5"), recon.reconstruct(scan, **settings).volume

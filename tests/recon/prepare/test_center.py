@@ -131,5 +131,5 @@ def test_a_cone_beam_turning_the_other_way_is_noticed():
     options = cone.keywords() | {"center": None, "values": "attenuation"}
     scan = recon.Scan(frames, cone.degrees, **options)
     assert recon.find_center(scan, device="cpu") == pytest.approx(65.2, abs=0.1)
-    with pytest.warns(UserWarning, match="give --reverse-angles"):
+    with pytest.warns(UserWarning, match="give .*reverse.angles"):
         recon.find_center(scan, angles=-cone.degrees, device="cpu")

@@ -12,6 +12,7 @@ from gdsbatch.runtime.device import choose_device
 from gdsbatch.runtime.sizes import parse_size
 from recon import Step
 from recon.prepare.corrections.ranks import median_across, sort_views, unsort_views
+from tests.commands import limit_named_by, refusal
 from tests.truth import counts_scan, grid, half_turn, image, relative_error, sinogram, write_scan
 
 pytestmark = pytest.mark.filterwarnings("ignore:the detector's edges")
@@ -28,7 +29,15 @@ def corrected(scan, stage="attenuation", **options):
     return np.concatenate(parts, axis=1)
 
 
-@pytest.mark.parametrize("shape", [(2, 5, 1), (3, 70, 33), (1, 300, 1800), (1, 3, 9000)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2, 5, 1),
+        (3, 70, 33),
+        pytest.param((1, 300, 1800), marks=pytest.mark.gpu_quick),
+        (1, 3, 9000),
+    ],
+)
 def test_sorts_and_medians_equal_numpys_and_scipys(device, shape):
     values = np.random.default_rng(0).normal(0, 3, shape).round(1).astype("f4")
     lines = choose_device(device).put(values.copy())
@@ -130,6 +139,7 @@ def test_the_neutron_sinograms_stripes_go(data, device):
     assert in_parts(after) < 0.25 * in_parts(before)
 
 
+@pytest.mark.gpu_quick
 @pytest.mark.parametrize("values", ["transmission", "attenuation"])
 def test_zingers_become_their_median_and_the_rest_is_untouched(device, values):
     random = np.random.default_rng(0)
@@ -176,7 +186,10 @@ def test_beam_hardening_is_undone(device):
     assert relative_error(found, recon.fbp(rows, ANGLES, center=50, device=device)) < 1e-5
 
 
-@pytest.mark.parametrize(("views", "rows", "delta_beta"), [(7, 90, 100), (4, 1, 100), (2, 30, 2)])
+@pytest.mark.parametrize(
+    ("views", "rows", "delta_beta"),
+    [pytest.param(7, 90, 100, marks=pytest.mark.gpu_quick), (4, 1, 100), (2, 30, 2)],
+)
 def test_paganin_equals_the_filter_on_whole_padded_frames(device, views, rows, delta_beta):
     frames = np.random.default_rng(0).uniform(0.3, 1, (views, rows, 75))
     frames[:, rows // 3 :, 20:] *= 0.5
@@ -240,11 +253,11 @@ def scan_file(tmp_path_factory):
 def test_the_result_does_not_depend_on_slabs_or_device(scan_file, tmp_path, device, options):
     options = options | {"center": 127, "region": "40:80,40:80"}
     whole = recon.reconstruct(scan_file, device="cpu", **options).volume
-    with pytest.raises(InputError, match="too small") as refusal:
+    with pytest.raises(InputError, match="too small") as refused:
         recon.reconstruct(
             scan_file, tmp_path / "a.npy", device=device, memory_limit=9999, **options
         )
-    least = str(refusal.value).split("--memory-limit ")[1].split()[0]
+    least = limit_named_by(refused.value)
     # At its very least, a cone beam reads rows so often that the test would crawl.
     options |= {"device": device, "memory_limit": parse_size(least) * (1 + ("angles" in options))}
     result = recon.reconstruct(scan_file, tmp_path / "a.npy", **options)
@@ -266,5 +279,5 @@ def test_the_result_does_not_depend_on_slabs_or_device(scan_file, tmp_path, devi
     ],
 )
 def test_incomplete_settings_name_what_is_missing(scan_file, options, message):
-    with pytest.raises(InputError, match=message):
+    with refusal(message):
         recon.reconstruct(scan_file, **options)

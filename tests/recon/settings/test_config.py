@@ -3,8 +3,8 @@ import json
 import pytest
 
 import recon
-from gdsbatch import InputError
 from recon.settings.config import read_config
+from tests.commands import refusal
 from tests.truth import counts_scan, write_scan
 
 
@@ -39,7 +39,7 @@ def test_settings_as_people_save_them(tmp_path, text):
     ],
 )
 def test_faulty_settings_name_the_file_and_the_cause(tmp_path, text, message):
-    with pytest.raises(InputError, match=f"a.toml.*{message}"):
+    with refusal(f"a.toml.*{message}"):
         read_config(config(tmp_path, text))
 
 
