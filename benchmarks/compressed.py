@@ -118,7 +118,7 @@ def _by_blocks(
         require(decode_blocks(framing, buffer, table), "a sound block was refused")
 
     work()
-    require(to_numpy(buffer.spare)[: frames.nbytes].tobytes() == frames.tobytes(), "the frames")
+    require(to_numpy(buffer.scratch)[: frames.nbytes].tobytes() == frames.tobytes(), "the frames")
     return [frames.nbytes / seconds(work) / 1e9 for _ in range(rounds)]
 
 
@@ -139,7 +139,7 @@ def _by_chunks(
 
     with ThreadPoolExecutor(len(groups), initializer=device.start_thread) as pool:
         times = [seconds(lambda: list(pool.map(work, buffers, groups))) for _ in range(rounds + 1)]
-    decoded = b"".join(each.spare[: 8 * kernel.size].get().tobytes() for each in buffers)
+    decoded = b"".join(each.scratch[: 8 * kernel.size].get().tobytes() for each in buffers)
     require(decoded == frames.tobytes(), "the frames")
     return [frames.nbytes / each / 1e9 for each in times[1:]]
 

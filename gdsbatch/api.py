@@ -40,11 +40,37 @@ def open(
     engine: str = "auto",
     memory_limit: int | str | None = None,
 ) -> DiskArray:
-    """Open an array for reading into GPU memory, or host memory on the CPU.
+    """Open an array on disk, to read it into GPU memory (or host memory on the CPU).
 
-    `path` is an HDF5, TIFF, `.npy`, MRC or raw file, a Zarr store, or a folder or pattern of TIFFs.
-    `dataset` defaults to `/exchange/data`, or to the file's only dataset. `memory_limit` bounds
-    the staging and the results that have been read ahead.
+    Parameters
+    ----------
+    path : str or path
+        An HDF5, TIFF, `.npy`, MRC or raw file, a Zarr store, or a folder or pattern of TIFFs.
+    dataset : str, optional
+        The array in an HDF5 file or Zarr store. By default `/exchange/data`, or the only one.
+    raw_shape : sequence of int, optional
+        The shape of a raw file. The first axis may be -1, for as many as the file holds.
+    raw_dtype : dtype, optional
+        The type of a raw file's values, such as "uint16" or ">f4".
+    raw_offset : int
+        The bytes to skip at the start of a raw file.
+    device : str
+        "auto" (a GPU if one can be used), "cpu", "cuda" or "cuda:N".
+    engine : str
+        "auto", "cufile", "kvikio" or "posix". "auto" uses GPUDirect Storage where it works.
+    memory_limit : int or str, optional
+        The most device memory to use, in bytes or as text such as "8GiB". By default, 80% of
+        what is free. It covers the staging buffers and the results that are read ahead.
+
+    Returns
+    -------
+    DiskArray
+        An array to index or stream. Close it, or use it in a `with` block.
+
+    Examples
+    --------
+    >>> with gdsbatch.open("scan.h5") as scan:
+    ...     sinogram = scan[:, 100]
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of a file, not {type(path).__name__}")
@@ -65,9 +91,39 @@ def create(
     engine: str = "auto",
     memory_limit: int | str | None = None,
 ) -> WritableArray:
-    """Create a volume to write slices to: `.h5`, `.tif`, `.zarr`, `.npy`, or a folder of TIFFs.
+    """Create a volume on disk, to write slice by slice.
 
-    Only `.zarr` takes `compress`.
+    Parameters
+    ----------
+    path : str or path
+        A name that ends in `.h5`, `.tif`, `.zarr` or `.npy`, or no suffix for a folder of TIFFs.
+    shape : sequence of int
+        The volume's shape. Slices are taken along the first axis.
+    dtype : dtype
+        The stored type. Assigned values are converted to it, and integers saturate.
+    dataset : str
+        The dataset's name in an HDF5 file.
+    overwrite : bool
+        Replace an existing output, once the new one is complete.
+    compress : bool
+        Compress with Blosc. Only for `.zarr`.
+    device : str
+        "auto" (a GPU if one can be used), "cpu", "cuda" or "cuda:N".
+    engine : str
+        "auto", "cufile", "kvikio" or "posix". "auto" uses GPUDirect Storage where it works.
+    memory_limit : int or str, optional
+        The most device memory to use, in bytes or as text such as "8GiB". By default, 80% of
+        what is free.
+
+    Returns
+    -------
+    WritableArray
+        The volume. It appears at `path` when it is closed without an error.
+
+    Examples
+    --------
+    >>> with gdsbatch.create("volume.h5", (8, 64, 64), "float32") as volume:
+    ...     volume[0:8] = numpy.ones((8, 64, 64))
     """
     try:
         extents = tuple(operator.index(n) for n in np.atleast_1d(shape))
@@ -97,11 +153,36 @@ def read_ranges(
     engine: str = "auto",
     memory_limit: int | str | None = None,
 ) -> Array:
-    """Read byte ranges into one uint8 array, end to end in the order given.
+    """Read many byte ranges of any file, merging nearby ones into large transfers.
 
-    Ranges may overlap and come in any order. `sizes` may be one number for all. Both may lie in
-    GPU memory, where they are taken after the work on the current stream. `out` is a contiguous
-    uint8 array of their total size to fill and return; it decides the device.
+    Parameters
+    ----------
+    path : str or path
+        The file.
+    offsets : array of int
+        Where each range starts. Ranges may overlap and come in any order. An array in GPU memory
+        is read after the work already queued on the current stream.
+    sizes : int or array of int
+        The bytes in each range, or one number for all.
+    out : array, optional
+        A contiguous uint8 array of the total size, to fill and return. It decides the device.
+    device : str
+        "auto" (a GPU if one can be used), "cpu", "cuda" or "cuda:N".
+    engine : str
+        "auto", "cufile", "kvikio" or "posix". "auto" uses GPUDirect Storage where it works.
+    memory_limit : int or str, optional
+        The most device memory to use, in bytes or as text such as "8GiB". By default, 80% of
+        what is free.
+
+    Returns
+    -------
+    cupy.ndarray or numpy.ndarray
+        The ranges as uint8, end to end in the order given.
+
+    Examples
+    --------
+    >>> gdsbatch.read_ranges("links.bin", [4096, 0], 16).shape
+    (32,)
     """
     file, home = regular_file(path), device_of(offsets)
     requests = checked_requests(file, offsets, sizes)
@@ -130,9 +211,35 @@ def open_queue(
     engine: str = "auto",
     memory_limit: int | str | None = None,
 ) -> RequestQueue:
-    """Open any file for kernels to read from, through the header in `get_include()`.
+    """Open any file so that running kernels can request reads from it.
 
-    At most `capacity` requests may be out at once, and none is waited for over `timeout` seconds.
+    Kernels include `gdsbatch.cuh`, from the folder that `get_include` returns.
+
+    Parameters
+    ----------
+    path : str or path
+        The file.
+    capacity : int
+        The most requests that may be in flight at once.
+    timeout : float
+        The seconds that a kernel waits for one request before it gives up.
+    device : str
+        "auto" (a GPU if one can be used), "cpu", "cuda" or "cuda:N".
+    engine : str
+        "auto", "cufile", "kvikio" or "posix". "auto" uses GPUDirect Storage where it works.
+    memory_limit : int or str, optional
+        The most device memory to use, in bytes or as text such as "8GiB". By default, 80% of
+        what is free.
+
+    Returns
+    -------
+    RequestQueue
+        The queue that runs the kernels. Close it, or use it in a `with` block.
+
+    Examples
+    --------
+    >>> with gdsbatch.open_queue("links.bin") as queue:
+    ...     queue.run(kernel, (4,), (256,), (nodes,))
     """
     if not isinstance(capacity, Integral) or not 1 <= int(capacity) <= _MOST_CAPACITY:
         raise InputError(f"capacity must be from 1 to {_MOST_CAPACITY}, not {capacity!r}")
@@ -149,5 +256,15 @@ def open_queue(
 
 
 def get_include() -> str:
-    """x"""
+    """Find the header for kernels that use `open_queue`.
+
+    Returns
+    -------
+    str
+        The folder of `gdsbatch.cuh`, for a compiler's `-I`.
+
+    Examples
+    --------
+    >>> kernel = cupy.RawKernel(source, "chase", options=("-I" + gdsbatch.get_include(),))
+    """
     return str(Path(__file__).parent / "read" / "relay" / "include")

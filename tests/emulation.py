@@ -108,7 +108,7 @@ def build(folder, *flags):
 
 def _as_on_a_gpu(function):
     def call(first, buffer, *rest):
-        staged = SimpleNamespace(device=_GPU, array=buffer.array, spare=buffer.spare)
+        staged = SimpleNamespace(device=_GPU, array=buffer.array, scratch=buffer.scratch)
         return function(first, staged, *rest)
 
     return call

@@ -1,4 +1,4 @@
-"""`gdsbatch doctor`: the probe's findings in plain words."""
+"""`gdsbatch doctor`: explains the results of the GPUDirect Storage probe."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ def examine(path: Path, device: str, seconds: float) -> dict[str, Any]:
 
 
 def diagnose(findings: dict[str, Any], has_route: bool) -> tuple[str, str, str]:
-    """The mode, what it means, and what to do about it."""
+    """The GDS mode, a sentence that explains it, and advice."""
     step, kind = findings.get("step", "starting Python"), findings.get("file_system")
     if engines := findings.get("direct_engines"):
         return "direct", f"GPUDirect Storage works here, with the {engines[0]} engine.", "Nothing."
@@ -36,7 +36,7 @@ def diagnose(findings: dict[str, Any], has_route: bool) -> tuple[str, str, str]:
         if "gpu" not in findings:
             advice = "Run on a machine with an NVIDIA GPU that CuPy can use, or stay on the CPU."
         else:
-            advice = "Mend that if you can. Until then, the posix engine feeds the GPU."
+            advice = "Fix that if you can. Until then, the posix engine feeds the GPU."
         return "off", f"GPUDirect Storage does not work here: {problem}.", advice
     if not has_route:
         reason = "the nvidia-fs kernel module is not loaded"

@@ -27,7 +27,7 @@ _verbose = click.option(
 @click.group(context_settings=console.HELP)
 @click.version_option(__version__)
 def command() -> None:
-    """Check and measure the path between storage and the GPU, and look after the cache."""
+    """Check and measure the path between storage and the GPU, and manage the cache."""
 
 
 @command.command()

@@ -1,1 +1,1 @@
-"""A module for each container, which says where the bytes of an array lie."""
+"""A module for each file format, which finds where an array's bytes are stored."""

@@ -1,4 +1,4 @@
-"""Arrays that lie in one piece after a header: `.npy`, MRC and raw."""
+"""Arrays stored contiguously after a header: `.npy`, MRC and raw."""
 
 import math
 import warnings
@@ -70,7 +70,7 @@ def npy_layout(path: Path) -> Layout:
 
 def mrc_layout(path: Path) -> Layout:
     with unreadable(path, "an MRC file"), warnings.catch_warnings(action="ignore"):
-        # Many microscopes leave out the format's stamps.
+        # Be permissive, since many microscopes omit the format's identifying fields.
         with mrc.MrcFile(path, permissive=True, header_only=True) as file:
             header = file.header
         shape = tuple(map(int, mrc_utils.data_shape_from_header(header)))

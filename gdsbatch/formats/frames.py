@@ -15,11 +15,13 @@ from gdsbatch.runtime.files import File
 
 
 class Storage(NamedTuple):
+    """How a frame's pixels are stored: their type, chunk shape and filters."""
+
     stored: np.dtype
     chunk: tuple[int, ...]
     filters: tuple[Filter, ...] = ()
-    # What keeps the engines from reading it, if anything does.
-    obstacle: str = ""
+    # Why only the format's library can read it. Empty if the engines can.
+    fallback_reason: str = ""
 
 
 class Frame(NamedTuple):
@@ -31,37 +33,44 @@ class Frame(NamedTuple):
     storage: Storage
     offsets: Sequence[int]
     sizes: Sequence[int]
-    # The format library's own read.
+    # Reads the frame through the format's library.
     read: Callable[[], np.ndarray] | None = None
 
 
 def stack_frames(frames: Sequence[Frame | None], name: str) -> Layout:
     present = {index: frame for index, frame in enumerate(frames) if frame}
-    usual = list(present.values())[len(present) // 2]
-    native, storage = usual.storage.stored.newbyteorder("="), usual.storage
-    obstacle = storage.obstacle
+    typical = list(present.values())[len(present) // 2]
+    native, storage = typical.storage.stored.newbyteorder("="), typical.storage
+    fallback_reason = storage.fallback_reason
     for frame in present.values():
-        if (frame.shape, frame.storage.stored.newbyteorder("=")) != (usual.shape, native):
+        if (frame.shape, frame.storage.stored.newbyteorder("=")) != (typical.shape, native):
             raise InputError(
-                f"{frame.name} is {frame.shape} {frame.storage.stored.name}, but {usual.name} "
-                f"is {usual.shape} {native}: the frames of {name} must be alike"
+                f"{frame.name} is {frame.shape} {frame.storage.stored.name}, but {typical.name} "
+                f"is {typical.shape} {native}: the frames of {name} must be alike"
             )
         if frame.storage != storage:
-            obstacle = obstacle or "frames that are not all stored alike"
-    shape, chunks = (len(frames), *usual.shape), (1, *(usual.shape if obstacle else storage.chunk))
+            fallback_reason = fallback_reason or "frames that are not all stored alike"
+    shape, chunks = (
+        (len(frames), *typical.shape),
+        (1, *(typical.shape if fallback_reason else storage.chunk)),
+    )
     count_chunks(shape, chunks, name)
     files = {file: n for n, file in enumerate(dict.fromkeys(f.file for f in present.values()))}
     numbers = np.array([files[frame.file] for frame in present.values()])[:, None]
-    offsets = np.array([[0] if obstacle else frame.offsets for frame in present.values()], np.int64)
-    sizes = np.array([[1] if obstacle else frame.sizes for frame in present.values()], np.int64)
+    offsets = np.array(
+        [[0] if fallback_reason else frame.offsets for frame in present.values()], np.int64
+    )
+    sizes = np.array(
+        [[1] if fallback_reason else frame.sizes for frame in present.values()], np.int64
+    )
     chunk = np.array(list(present))[:, None] * sizes.shape[1] + np.arange(sizes.shape[1])
     kept = sizes > 0
     extents = Extents.of(chunk[kept], offsets[kept], sizes[kept], (numbers + 0 * chunk)[kept])
     layout = Layout(name, shape, storage.stored, chunks, tuple(files), extents)
-    if not obstacle:
+    if not fallback_reason:
         return replace(layout, filters=storage.filters)
     read = functools.partial(_read_frames, frames)
-    return replace(layout, fallback=Fallback(read, "tifffile", obstacle))
+    return replace(layout, fallback=Fallback(read, "tifffile", fallback_reason))
 
 
 def _read_frames(frames: Sequence[Frame | None], selection: Selection) -> np.ndarray:

@@ -82,13 +82,13 @@ def find_dataset(file: h5py.File, name: str | None) -> h5py.Dataset:
     shapes = {path: node.shape or () for node, path in reversed(datasets.items())}
     stacks = [path for path, shape in shapes.items() if len(shape) == 3]
     if not name and len(stacks) == 1 and len(shapes) > 1:
-        # If the one likely choice has lost its sources, that is the more useful thing to say.
+        # If the only 3-D dataset has missing sources, raise that error, which is more useful.
         hdf5_layout(Path(file.filename), stacks[0])
     return nodes[choose_dataset(file.filename, name, shapes)]
 
 
 def walk(file: h5py.File) -> dict[str, Any]:
-    """Every group and dataset by its path, through links too. A link that dangles is itself."""
+    """Every group and dataset by its path, following links. A broken link maps to itself."""
     nodes: dict[str, Any] = {}
     waiting, seen = deque([("", file["/"])]), set()
     while waiting:
@@ -109,7 +109,7 @@ def walk(file: h5py.File) -> dict[str, Any]:
 
 
 def _dangling(group: h5py.Group, key: str) -> Any:
-    """The link that breaks a chain of soft links."""
+    """Follow a chain of soft links, and return the link that is broken."""
     link = None
     with suppress(KeyError, OSError, RuntimeError):
         for _ in range(MOST_DEPTH):
@@ -144,14 +144,14 @@ def _own_layout(dataset: h5py.Dataset, label: str) -> Layout:
     home = File.at(dataset.file.filename)
     settings = dataset.id.get_create_plist()
     filters = [settings.get_filter(index) for index in range(settings.get_nfilters())]
-    decoders = [_decoder(code, values, dataset.dtype) for code, _, values, _ in filters]
-    foreign = [each for each, known in zip(filters, decoders, strict=True) if not known]
+    supported = [_filter_for(code, values, dataset.dtype) for code, _, values, _ in filters]
+    foreign = [each for each, known in zip(filters, supported, strict=True) if not known]
     reason = _why_not_direct(dataset, foreign, label)
     extents = _extents(dataset, chunks)
     if len(extents.chunk) and not reason and (extents.offset + extents.size).max() > home.size:
         raise InputError(f"{label} is cut short: its data run past the end of {home.path}")
     reader = functools.partial(_read_with_h5py, home.path, dataset.name)
-    known = () if reason else tuple(filter(None, decoders))
+    known = () if reason else tuple(filter(None, supported))
     return Layout(
         name=label,
         shape=dataset.shape,
@@ -165,7 +165,7 @@ def _own_layout(dataset: h5py.Dataset, label: str) -> Layout:
     )
 
 
-def _decoder(code: int, values: tuple[int, ...], dtype: np.dtype) -> Filter | None:
+def _filter_for(code: int, values: tuple[int, ...], dtype: np.dtype) -> Filter | None:
     if code == _BITSHUFFLE:
         item, elements, inside = (*values, 0, 0, 0, 0, 0)[2:5]
         is_known = item and elements % 8 == 0 and inside in _INSIDE_BITSHUFFLE
@@ -189,6 +189,7 @@ def _with_stored_block_size(
 
 
 def _why_not_direct(dataset: h5py.Dataset, foreign: list[Any], label: str) -> str | None:
+    """Why h5py must read the dataset, or None. `foreign` are the filters that we cannot undo."""
     for code, _, _, name in foreign:
         if not h5py.h5z.filter_avail(code):
             with suppress(ImportError):
@@ -227,7 +228,7 @@ def _extents(dataset: h5py.Dataset, chunks: tuple[int, ...]) -> Extents:
 
 
 def _read_with_h5py(path: Path, name: str, selection: Selection) -> np.ndarray:
-    # h5py takes only rising indices, so read those and reorder.
+    # h5py accepts only ascending indices, so read those and reorder.
     key: list[Any] = []
     reorder: list[Any] = []
     for axis in selection.axes:

@@ -1,4 +1,7 @@
-"""What every file format is reduced to: a grid of equal chunks, each stored as one extent."""
+"""The common description of every format: a grid of equal chunks, each stored as one extent.
+
+An extent is a contiguous range of bytes in a file.
+"""
 
 import math
 from collections.abc import Callable
@@ -37,7 +40,7 @@ class Extents(NamedTuple):
 
 
 class Fallback(NamedTuple):
-    """A format library's own read, for what the engines cannot fetch, and why it is needed."""
+    """Reads through the format's library what the engines cannot, and says why that is needed."""
 
     read: Callable[[Selection], np.ndarray]
     library: str
@@ -59,11 +62,12 @@ class Layout:
     # The value of elements whose chunk was never written.
     fill: complex = 0
     fallback: Fallback | None = None
-    # The axes as they lie in a chunk, outermost first, where that is not their own order.
+    # The axes in storage order, outermost first. Empty for the usual C order.
     order: tuple[int, ...] = ()
-    # What an absent chunk may be, besides lost: a gap between a mosaic's parts, or all `fill`.
+    # What a missing chunk means: lost data, a gap between a virtual dataset's sources, or all
+    # `fill`.
     holes: Literal["lost", "gaps", "fill"] = "lost"
-    # What its readers have worked out, for those that follow.
+    # Values computed from the layout and shared by its readers, such as its decoder and cache key.
     memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -84,7 +88,7 @@ class Layout:
         return tuple(-(-n // c) for n, c in zip(self.shape, self.chunks, strict=True))
 
     def find(self, chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each chunk's place in `extents`, and whether it is stored at all."""
+        """Each chunk's index in `extents`, and whether it is stored at all."""
         known = self.extents.chunk
         if not len(known):
             return np.zeros_like(chunk), np.zeros(len(chunk), bool)
@@ -93,7 +97,7 @@ class Layout:
 
 
 def count_chunks(shape: tuple[int, ...], chunks: tuple[int, ...], name: str) -> int:
-    """The chunks in a grid. An absurd one is refused, before anything is allocated for it."""
+    """The number of chunks. A grid over the limits is refused before anything is allocated."""
     if min(chunks, default=1) < 1 or max(math.prod(shape), math.prod(chunks)) > MOST_BYTES:
         raise InputError(f"{name} is {shape} in chunks of {chunks}; the limit is 2^50 elements")
     count = math.prod(-(-extent // width) for extent, width in zip(shape, chunks, strict=True))
@@ -109,7 +113,7 @@ def chunk_numbers(places: np.ndarray, shape: tuple[int, ...], chunks: tuple[int,
 
 
 def choose_dataset(path: Any, name: str | None, shapes: dict[str, tuple[int, ...]]) -> str:
-    """For a file that lacks the dataset looked for: its only one, or an error that lists them."""
+    """When the wanted dataset is absent: the file's only one, or an error that lists them."""
     if name is None and len(shapes) == 1:
         return next(iter(shapes))
     largest = sorted(shapes, key=lambda key: -math.prod(shapes[key]))[:_LISTED_DATASETS]

@@ -1,6 +1,6 @@
-"""An array put together from parts of others, as one layout of their bytes.
+"""Combining regions of several arrays into one layout, as a virtual dataset does.
 
-Where the parts' chunks do not line up, uncompressed ones are cut into finer chunks that do.
+Where the sources' chunks do not line up, uncompressed ones are cut into finer chunks that do.
 """
 
 import math
@@ -14,7 +14,7 @@ from gdsbatch.formats.layout import MOST_CHUNKS, Extents, Layout
 
 
 class Piece(NamedTuple):
-    """Along each axis, `layout`'s indices `source` go to the mosaic's indices `target`."""
+    """A region of one source. Along each axis, its indices `source` go to the indices `target`."""
 
     layout: Layout
     source: list[np.ndarray]
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 
 def piece_of(layout: Layout, source: list[np.ndarray], target: list[np.ndarray]) -> Piece | None:
-    """Pair the axes, of which the source may have fewer. None if the shapes differ otherwise."""
+    """Match a source's axes to the target's, adding axes of length 1. None if the shapes differ."""
     shape, chunks, source = list(layout.shape), list(layout.chunks), list(source)
     for axis, indices in enumerate(target):
         is_longer = axis >= len(source) or len(source[axis]) > 1
@@ -71,7 +71,7 @@ def assemble(whole: Layout, pieces: Sequence[Piece]) -> Layout | None:
 
 
 def _common_chunks(shape: tuple[int, ...], pieces: Sequence[Piece]) -> tuple[tuple[int, ...], bool]:
-    """The largest chunks that each lie unbroken in a source's, and whether they are those."""
+    """The largest chunk shape that is contiguous in every source, and whether it is their own."""
     chunks = [1] * len(shape)
     for axis in reversed(range(len(shape))):
         widths = {piece.layout.chunks[axis] for piece in pieces}

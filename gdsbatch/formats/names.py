@@ -33,19 +33,19 @@ class Series(NamedTuple):
 
 
 def is_series(path: Path) -> bool:
-    """A folder, or a pattern. A name that exists is never a pattern, whatever it holds."""
-    return os.path.isdir(path) or (not os.path.lexists(path) and bool(_wild(path)))
+    """Whether the path is a folder or a glob pattern. An existing name is never a pattern."""
+    return os.path.isdir(path) or (not os.path.lexists(path) and bool(_split_pattern(path)))
 
 
-def _wild(path: Path) -> tuple[Path, str] | None:
-    """The part of a pattern that exists as it is written, and the rest."""
+def _split_pattern(path: Path) -> tuple[Path, str] | None:
+    """Split a glob pattern into its existing folder and the rest. None if it has no wildcard."""
     root = next(folder for folder in (*path.parents, Path()) if os.path.isdir(folder))
     rest = str(path.relative_to(root))
     return (root, rest) if re.search(r"[*?\[]", rest) else None
 
 
 def matches(pattern: Path) -> list[Path]:
-    root, rest = _wild(pattern) or (Path(), glob.escape(str(pattern)))
+    root, rest = _split_pattern(pattern) or (Path(), glob.escape(str(pattern)))
     # Brackets are more often a part of the name than a set of characters.
     names = glob.glob(rest.replace("[", "[[]"), root_dir=root) or glob.glob(rest, root_dir=root)
     return sorted((root / name for name in names), key=natural_order)
@@ -57,6 +57,7 @@ def natural_order(path: Path) -> list[str | int]:
 
 
 def some(files: Sequence[Path], most: int = 5) -> str:
+    """The first few file names, for a message."""
     rest = f" and {len(files) - most} more" if len(files) > most else ""
     return ", ".join(file.name for file in files[:most]) + rest
 
@@ -81,8 +82,8 @@ def list_files(path: Path, any_suffix: bool = False) -> tuple[list[Path], list[P
     return images, others
 
 
-def _split(files: Sequence[Path]) -> list[tuple[str, dict[int, Path]]]:
-    """Group files whose names differ in one running number, and in numbers that go with it."""
+def _group_into_series(files: Sequence[Path]) -> list[tuple[str, dict[int, Path]]]:
+    """Group files into series: names that differ in one running number, and numbers tied to it."""
     alike: dict[tuple[str, ...], list[tuple[list[str], Path]]] = defaultdict(list)
     for file in files:
         parts = _DIGITS.split(file.stem)
@@ -112,12 +113,12 @@ def _split(files: Sequence[Path]) -> list[tuple[str, dict[int, Path]]]:
 
 
 def choose_series(files: Sequence[Path], where: Path) -> Series:
-    """The one large series among the files. A few strays are left out; a rival is an error."""
-    (pattern, numbered), *rest = sorted(_split(files), key=lambda group: -len(group[1]))
+    """The largest series. A few other files are ignored, but a second large series is an error."""
+    (pattern, numbered), *rest = sorted(_group_into_series(files), key=lambda group: -len(group[1]))
     strays = sum(len(each) for _, each in rest)
     if rest and (len(rest[0][1]) >= max(len(numbered) / 2, 2) or strays >= len(numbered)):
-        rivals = [(pattern, numbered), *rest][:4]
-        listed = ", ".join(f"{name} ({len(each)} files)" for name, each in rivals)
+        largest = [(pattern, numbered), *rest][:4]
+        listed = ", ".join(f"{name} ({len(each)} files)" for name, each in largest)
         raise InputError(f"{where} holds more than one series: {listed}. Give one as a pattern")
     order = sorted(numbered)
     step = math.gcd(*(b - a for a, b in itertools.pairwise(order))) or 1

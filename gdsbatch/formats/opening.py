@@ -1,4 +1,4 @@
-"""Layouts: where in which file each element of an array lies."""
+"""Recognising a file's format, and getting its `Layout` from that format's module."""
 
 import warnings
 from pathlib import Path
@@ -32,7 +32,7 @@ def format_of(path: Path, raw: Raw | None = None) -> str:
 
 
 def open_layout(path: Path, dataset: str | None = None, raw: Raw | None = None) -> Layout:
-    """Each format's library is imported only for a file of that format."""
+    """The layout of the array at `path`. Only the library for its format is imported."""
     kind = format_of(path, raw)
     if kind == "hdf5":
         return hdf5.hdf5_layout(path, dataset)

@@ -30,7 +30,7 @@ class AxisSelection:
 
     @property
     def key(self) -> tuple[int, bool, bytes, bytes]:
-        """Equal for equal axes."""
+        """A hashable value that is equal for equal selections."""
         return self.step, self.reverse, self.starts.tobytes(), self.counts.tobytes()
 
     def indices(self) -> np.ndarray:

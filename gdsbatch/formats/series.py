@@ -30,7 +30,7 @@ def series_layout(paths: Sequence[Path | None], name: str, raw: Raw | None = Non
 
 
 def _prefetch_header(path: Path) -> None:
-    """Thousands of headers come from a cold disk much faster together than one by one."""
+    """Ask the system to read a file's ends ahead. From a cold disk, overlapping these is faster."""
     with suppress(OSError), open(path, "rb", buffering=0) as file:
         for offset in (0, max(os.fstat(file.fileno()).st_size - 2 * BLOCK, 0)):
             os.posix_fadvise(file.fileno(), offset, 2 * BLOCK, os.POSIX_FADV_WILLNEED)

@@ -16,7 +16,7 @@ from gdsbatch.formats.names import MOST_FILES
 from gdsbatch.runtime.errors import InputError, unreadable
 from gdsbatch.runtime.files import File
 
-# Those that compress plain bytes: LZW, Deflate, PackBits, LZMA and Zstandard.
+# The compressions that work on plain bytes: LZW, Deflate, PackBits, LZMA and Zstandard.
 _BYTE_CODECS = (5, 8, 32946, 32773, 34925, 50000)
 
 
@@ -59,7 +59,7 @@ def _declared_frames(tiff: Any) -> int:
 
 
 def _ends_properly(tiff: Any) -> bool:
-    """tifffile stops quietly at a broken link, which would drop the remaining frames."""
+    """Whether the list of pages ends normally. tifffile silently stops at a broken link."""
     tiff.filehandle.seek(tiff.pages.next_page_offset)
     link = tiff.filehandle.read(tiff.tiff.offsetsize)
     return len(link) == tiff.tiff.offsetsize and not struct.unpack(tiff.tiff.offsetformat, link)[0]
@@ -85,12 +85,12 @@ def _page_frames(page: Any, number: int, file: File, name: str) -> list[Frame]:
         raise InputError(f"{name} is damaged: it lists {len(offsets)} strips or tiles, not {count}")
 
     if page.bitspersample != 8 * stored.itemsize or page.fillorder != 1:
-        storage = storage._replace(obstacle=f"packed {page.bitspersample}-bit pixels")
+        storage = storage._replace(fallback_reason=f"packed {page.bitspersample}-bit pixels")
     elif page.compression in _BYTE_CODECS:
         undo = TiffSegment(int(page.compression), int(page.predictor), stored, chunk[1], last_rows)
         storage = storage._replace(filters=(undo,))
     elif page.compression != 1 or page.predictor != 1:
-        storage = storage._replace(obstacle=f"{compression} compression")
+        storage = storage._replace(fallback_reason=f"{compression} compression")
     else:
         needed = ([chunk[0] * row_bytes] * (count - 1) + [last_rows * row_bytes]) * planes
         if any(0 < size < least for size, least in zip(sizes, needed, strict=True)):

@@ -15,7 +15,11 @@ from gdsbatch.runtime.errors import InputError
 
 
 def resolve(dataset: h5py.Dataset, whole: Layout, opened: Callable[[Path, str], Layout]) -> Layout:
-    """`whole` reads through h5py, which would give a missing source's part as fill, silently."""
+    """The layout of a virtual dataset in terms of its source files, where one layout can say it.
+
+    Otherwise h5py reads it. Either way every source is opened first, because h5py would silently
+    return fill values for a missing one.
+    """
     if max(whole.shape, default=0) > MOST_CHUNKS:
         raise InputError(f"{whole.name} has an axis of over {MOST_CHUNKS}, which is the limit")
     home, files = Path(dataset.file.filename), dict.fromkeys(whole.files)
@@ -42,7 +46,10 @@ def resolve(dataset: h5py.Dataset, whole: Layout, opened: Callable[[Path, str], 
 
 
 def _mappings(dataset: h5py.Dataset) -> Iterator[tuple[str, str, Any, Any, tuple[slice, ...]]]:
-    """Each source's file, name and selection, then the indices and the first axis that it fills."""
+    """For each source: its file, dataset name and selection, and the target indices.
+
+    If the target is irregular its indices are None, and the last item bounds it on the first axis.
+    """
     for space, file_name, name, source in dataset.virtual_sources():
         target, axis = _indices(space, dataset.shape), _unlimited_axis(space)
         if target is None:
@@ -69,7 +76,7 @@ def _unlimited_axis(space: Any) -> int | None:
 
 
 def _indices(space: Any, shape: tuple[int, ...]) -> list[np.ndarray] | None:
-    """What a selection takes along each axis, or None if it is not such a product."""
+    """A selection's indices along each axis, or None if it is not their outer product."""
     if space.get_select_type() == h5py.h5s.SEL_ALL:
         runs = [(0, 1, 1, extent) for extent in shape]
     elif _is_regular(space):

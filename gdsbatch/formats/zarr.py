@@ -32,7 +32,7 @@ _ABSENT = np.uint64(2**64 - 1)
 
 
 def find_array(path: Path, name: str | None) -> str:
-    """The named array's place; with no name, an image's finest level, as for HDF5 otherwise."""
+    """The array's path in the store. By default an image's finest level, else as for HDF5."""
     with unreadable(path, "a Zarr store"):
         root = zarr.open(path, mode="r")
         if isinstance(root, zarr.Array):
@@ -93,7 +93,7 @@ def read_small(folder: Path, most: int) -> tuple[np.ndarray, dict[str, Any]]:
 def _stored_files(
     folder: Path, shape: tuple[int, ...], chunks: tuple[int, ...]
 ) -> tuple[np.ndarray, list[File]]:
-    """The files that there are, and their places in the grid. The rest may be very many."""
+    """The chunk files that exist, and their grid coordinates. The full grid may be far larger."""
     coordinates, files = [], []
     for parent, _, names in os.walk(folder):
         for file in (Path(parent, name) for name in names):

@@ -1,4 +1,4 @@
-"""`gdsbatch.open`: an array on disk, read a window of keys at a time."""
+"""The array that `gdsbatch.open` returns."""
 
 import math
 import warnings
@@ -20,7 +20,25 @@ from gdsbatch.runtime.sizes import format_size, limit_too_small
 
 
 class DiskArray:
-    """An array in a file. Index it, or `stream` many keys so that their reads are merged."""
+    """An array in a file, as `gdsbatch.open` returns it.
+
+    Index it like an h5py dataset, or `stream` many keys so that their reads are merged. Results
+    are CuPy arrays on a GPU, and NumPy arrays on the CPU.
+
+    Attributes
+    ----------
+    shape, dtype, ndim, nbytes
+        As for a NumPy array.
+    device, engine : str
+        Where results are put, and what reads them.
+    stats : Counts
+        What has been read so far.
+
+    Examples
+    --------
+    >>> with gdsbatch.open("scan.h5") as scan:
+    ...     first_view, sinogram = scan[0], scan[:, 100]
+    """
 
     def __init__(
         self,
@@ -78,6 +96,22 @@ class DiskArray:
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> Array:
+        """Read one selection.
+
+        Parameters
+        ----------
+        key : index
+            Integers, slices, `...`, and at most one list or mask.
+
+        Returns
+        -------
+        cupy.ndarray or numpy.ndarray
+            A new array with the values.
+
+        Examples
+        --------
+        >>> rows = scan[:, 100:108]
+        """
         (array,) = self.stream([key])
         return array
 
@@ -94,18 +128,46 @@ class DiskArray:
         self.close()
 
     def close(self) -> None:
-        """Drop the reads that have not begun, and free the staging memory and the files."""
+        """Cancel reads that have not begun, free the staging memory and close the files."""
         self._close()
 
     def plan(self, keys: Iterable[Any]) -> Counts:
-        """The `requests`, `transfers` and `bytes_read` that `stream(keys)` would make. No I/O.
+        """Count the reads that `stream(keys)` would make, without reading any data.
 
-        For bitshuffle-LZ4 they are an estimate.
+        Parameters
+        ----------
+        keys : iterable
+            Keys as for indexing, such as those of `numpy.s_`.
+
+        Returns
+        -------
+        Counts
+            `requests`, `transfers` and `bytes_read`. For bitshuffle-LZ4 they are estimates.
+
+        Examples
+        --------
+        >>> scan.plan(numpy.s_[:, row] for row in range(64)).transfers
         """
         return self._reader().plan(map(self._select, keys))
 
     def stream(self, keys: Iterable[Any]) -> Iterator[Array]:
-        """Yield `self[key]` for each key, reading ahead while the caller works."""
+        """Read many keys with merged transfers, reading ahead while the caller works.
+
+        Parameters
+        ----------
+        keys : iterable
+            Keys as for indexing, such as those of `numpy.s_`. It may be endless.
+
+        Yields
+        ------
+        cupy.ndarray or numpy.ndarray
+            `self[key]` for each key, in order.
+
+        Examples
+        --------
+        >>> for sinogram in scan.stream(numpy.s_[:, row] for row in range(64)):
+        ...     print(sinogram.mean())
+        """
         self._fetcher.check_open()
         selections = map(self._select, keys)
         if decoder_of(self._layout).is_needed:

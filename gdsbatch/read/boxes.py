@@ -17,10 +17,11 @@ _BOX_AXES = 3
 
 @dataclass(frozen=True)
 class Boxes:
-    """Box i is `counts[i]` elements that lie within `span[i]` bytes from `start[i]` of its chunk.
+    """Copies of up to three dimensions, as arrays with one row for each box.
 
-    They go to byte `place[i]` of the result. `strides` holds the three source and the three
-    destination strides, in bytes, which all boxes share.
+    Box i has the shape `counts[i]`. Its source is within `span[i]` bytes from byte `start[i]` of
+    the decoded chunk `extent[i]`, and it goes to byte `place[i]` of the result. `strides` holds
+    three source and three destination strides, in bytes, which all boxes share.
     """
 
     extent: np.ndarray
@@ -41,7 +42,7 @@ class _Segments(NamedTuple):
 
 
 def cut_into_boxes(layout: Layout, selection: Selection, largest: int) -> Boxes:
-    """The boxes of a selection that is not empty, none spanning more than `largest` bytes."""
+    """Cut a non-empty selection into boxes that each span at most `largest` source bytes."""
     item = layout.stored.itemsize
     target = _strides([axis.length for axis in selection.axes], item)
     grid = _strides(layout.grid, 1)
@@ -50,7 +51,7 @@ def cut_into_boxes(layout: Layout, selection: Selection, largest: int) -> Boxes:
     axes = [selection.axes[number] for number in order]
     chunks, target, grid = ([each[n] for n in order] for each in (layout.chunks, target, grid))
     source = _strides(chunks, item)
-    # Leaving out less than a block saves no I/O, and a filtered chunk is fetched whole anyway.
+    # Skipping less than a disk block saves no I/O, and a compressed chunk is fetched whole anyway.
     widths = _box_widths(
         axes, chunks, item, largest, largest if decoder_of(layout).is_needed else BLOCK
     )
@@ -79,7 +80,7 @@ def cut_into_boxes(layout: Layout, selection: Selection, largest: int) -> Boxes:
 
 
 def count_ranges(boxes: Boxes, item: int) -> int:
-    """The contiguous byte ranges that the boxes ask for."""
+    """The number of contiguous byte ranges that the boxes need."""
     run, joined = np.full(len(boxes.span), item), np.ones(len(boxes.span), bool)
     for column in reversed(range(_BOX_AXES)):
         count = boxes.counts[:, column]

@@ -15,6 +15,8 @@ from gdsbatch.runtime.sizes import BLOCK, round_down, round_up
 
 @dataclass(frozen=True)
 class Limits:
+    """Sizes in bytes: the largest `gap` to read through, the largest `transfer`, and a buffer."""
+
     gap: int
     transfer: int
     staging: int
@@ -41,7 +43,7 @@ class Requests(NamedTuple):
 class Transfers(NamedTuple):
     """Aligned reads, each to offset `staged` of its batch's buffer.
 
-    The first `needed` bytes hold requests. The rest is padding, which may pass the end of the file.
+    The first `needed` bytes must arrive. The rest is padding, which may pass the end of the file.
     """
 
     file: np.ndarray
@@ -52,7 +54,7 @@ class Transfers(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """The scatter table: `size` bytes at `staged` belong `skip` bytes into request `request`.
+    """Where requests lie in a buffer: `size` bytes at `staged` are from byte `skip` of `request`.
 
     A request is in several parts only when it is larger than `Limits.request`.
     """
@@ -98,18 +100,19 @@ def split(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndar
     return owner, rank * most, np.minimum(sizes[owner] - rank * most, most)
 
 
-def coalesce(requests: Requests, limits: Limits, spare: Requests | None = None) -> ReadPlan:
+def coalesce(requests: Requests, limits: Limits, excluded: Requests | None = None) -> ReadPlan:
     """Plan the transfers that deliver `requests`.
 
-    A gap in which one of `spare` begins is never bridged: another plan will read those bytes, and
-    reading them here as well would read them twice.
+    Transfers are never merged across a gap in which an `excluded` range begins. Another plan will
+    read those bytes, so merging would read them twice.
     """
     owner, skip, size = split(requests.size, limits.request)
     if not len(owner):
         edges = np.zeros(1, np.int64)
         return ReadPlan(Transfers(*[owner] * 5), Parts(*[owner] * 4), edges, edges)
 
-    # Lay the files along one axis, too far apart to merge, so that one sort orders everything.
+    # Give each file its own range of one address space, too far apart to merge, so one sort orders
+    # all.
     reach = int((requests.offset + requests.size).max())
     pitch = round_up(reach + limits.gap + 2 * limits.alignment, limits.alignment)
     start = (requests.file * pitch + requests.offset)[owner] + skip
@@ -120,15 +123,15 @@ def coalesce(requests: Requests, limits: Limits, spare: Requests | None = None) 
 
     skipped = np.concatenate([low[:1], low[1:] - high[:-1]])
     begins_run = skipped > limits.gap
-    if spare is not None:
-        fences = np.sort((spare.file * pitch + spare.offset)[spare.offset < reach])
+    if excluded is not None:
+        barriers = np.sort((excluded.file * pitch + excluded.offset)[excluded.offset < reach])
         gaps = np.flatnonzero((skipped[1:] > 0) & ~begins_run[1:]) + 1
-        begins_run[gaps] = np.searchsorted(fences, start[gaps]) > np.searchsorted(
-            fences, end[gaps - 1]
+        begins_run[gaps] = np.searchsorted(barriers, start[gaps]) > np.searchsorted(
+            barriers, end[gaps - 1]
         )
     begins_run[0] = True
 
-    # With the skipped gaps closed up, a batch is a stretch of at most `staging` bytes.
+    # With the skipped gaps removed, a batch is a contiguous range of at most `staging` bytes.
     closed = np.cumsum(skipped * begins_run)
     packed_low = low - closed
     part_edges = fill_batches(packed_low, high - closed, limits.staging)
@@ -154,7 +157,7 @@ def coalesce(requests: Requests, limits: Limits, spare: Requests | None = None) 
 
 
 def fill_batches(low: np.ndarray, high: np.ndarray, staging: int) -> np.ndarray:
-    """The edges of groups of rising ranges, each of which spans at most `staging`."""
+    """Group sorted ranges so that each group spans at most `staging`. Returns the boundaries."""
     edges = [0]
     while edges[-1] < len(low):
         edges.append(int(high.searchsorted(low[edges[-1]] + staging, side="right")))

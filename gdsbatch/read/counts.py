@@ -1,4 +1,4 @@
-"""What reading has done, or would do."""
+"""Statistics of reads, measured or planned."""
 
 import operator
 import threading
@@ -10,9 +10,10 @@ from gdsbatch.runtime.sizes import format_size
 
 @dataclass(frozen=True)
 class Counts:
-    """Contiguous ranges asked for, reads issued, and bytes read from storage with their padding.
+    """`requests` are contiguous ranges asked for; `transfers` are the reads issued for them.
 
-    Compressed data adds the bytes that decoding gave, and those that were written to the cache.
+    `bytes_read` includes padding. For compressed data, the other fields count decoded bytes and
+    bytes written to the disk cache.
     """
 
     requests: int = 0
@@ -38,7 +39,7 @@ class Counts:
 
 
 class Tally:
-    """Counts that many threads add to."""
+    """A running total of `Counts` that any thread may add to."""
 
     def __init__(self) -> None:
         self.counts = Counts()

@@ -1,4 +1,4 @@
-"""From a staging buffer to a window's arrays: as the bytes are, or chunk by decoded chunk."""
+"""Copying from a staging buffer into a window's arrays, decoding whole chunks first if needed."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,20 +20,23 @@ from gdsbatch.transport.queue import Flow
 
 
 def whole_chunks(layout: Layout, extent: np.ndarray) -> Requests:
-    """A request for each of these extents, once, in their rising order."""
+    """One request for each distinct extent, in ascending order."""
     extents, extent = layout.extents, np.unique(extent)
     return Requests(extents.file[extent], extents.offset[extent], extents.size[extent])
 
 
 def by_extent(extent: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Some boxes sorted by `extent`, the edges between their groups, and each group's extent."""
+    """Group boxes by extent. Returns the sorted boxes, the group boundaries, and the extents."""
     boxes = boxes[np.argsort(extent[boxes])]
     extents, firsts = np.unique(extent[boxes], return_index=True)
     return boxes, np.append(firsts, len(boxes)), extents
 
 
 class Delivery:
-    """A window's boxes, and the arrays that they fill, which it keeps alive meanwhile."""
+    """Fills one window's arrays, and keeps them alive until that is done.
+
+    `allocated` waits until earlier GPU work has finished with the arrays' memory.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class Delivery:
         scatter.scatter(self.fetcher.device, table, self._strides, self.layout.stored)
 
     def start_plain(self, plan: ReadPlan) -> list[Future[None]]:
-        """`plan` has a request for each box."""
+        """Start reading uncompressed data. `plan` has one request for each box."""
 
         def deliver(buffer: Buffer, parts: Parts) -> None:
             self.copy(parts.request, buffer.address + parts.staged)
@@ -70,12 +73,12 @@ class Delivery:
         return self.fetcher.start(plan, deliver, self.flow)
 
     def start_decoding(self, plan: ReadPlan, boxes: np.ndarray | None = None) -> list[Future[None]]:
-        """`plan` is for the `whole_chunks` of these boxes, or of all."""
-        return self.fetcher.start(plan, _Decoding(self, boxes).deliver, self.flow)
+        """Start reading and decoding. `plan` covers the `whole_chunks` of `boxes`, or of all."""
+        return self.fetcher.start(plan, _ChunkDelivery(self, boxes).deliver, self.flow)
 
 
-class _Decoding:
-    """What the GPU cannot decode goes to the host, which either copes or names the fault."""
+class _ChunkDelivery:
+    """Decodes staged chunks on the GPU if it can. The host decodes the rest, or reports damage."""
 
     def __init__(self, delivery: Delivery, boxes: np.ndarray | None) -> None:
         self._delivery, self._layout = delivery, delivery.layout
@@ -90,22 +93,22 @@ class _Decoding:
         if self._kernel:
             is_filtered = self._layout.extents.skipped[self._extents[parts.request]] == 0
             for group in self._groups(buffer, is_filtered):
-                is_sound = self._kernel.decode(buffer, parts.staged[group], parts.size[group])
-                sources = address_of(buffer.spare) + self._size * np.flatnonzero(is_sound)
-                self._copy(parts.request[group[is_sound]], sources)
-                is_left[group[is_sound]] = False
+                is_valid = self._kernel.decode(buffer, parts.staged[group], parts.size[group])
+                sources = address_of(buffer.scratch) + self._size * np.flatnonzero(is_valid)
+                self._copy(parts.request[group[is_valid]], sources)
+                is_left[group[is_valid]] = False
         if is_left.any():
             self._on_host(buffer, parts, is_left)
         on_host, on_gpu = (self._size * int(each.sum()) for each in (is_left, ~is_left))
         self._delivery.fetcher.tally.add(Counts(decoded_on_host=on_host, decoded_on_gpu=on_gpu))
 
     def _groups(self, buffer: Buffer, is_taken: np.ndarray) -> list[np.ndarray]:
-        """These parts, in groups that fit a buffer once they are decoded."""
+        """The parts where `is_taken`, in groups that fit one buffer once decoded."""
         taken, together = np.flatnonzero(is_taken), buffer.size // self._size
         return [taken[first : first + together] for first in range(0, len(taken), together)]
 
     def _on_host(self, buffer: Buffer, parts: Parts, is_taken: np.ndarray) -> None:
-        """Take the stored chunks out of the buffer, and pass the decoded ones back in."""
+        """Copy the compressed chunks out of the buffer, and the decoded ones back in."""
         size, is_gpu = self._size, buffer.device.is_gpu
         stored = to_numpy(buffer.array[: int((parts.staged + parts.size).max())])
         stored = stored if is_gpu else stored.copy()

@@ -1,4 +1,4 @@
-"""Carrying out plans: each batch is read into a staging buffer and handed on, in its own thread."""
+"""Executing read plans: threads read each batch into a staging buffer, and then deliver it."""
 
 import logging
 import threading
@@ -26,7 +26,7 @@ _STAGING_SHARE = 16
 _MOST_STAGING = 256 * MIB
 _LARGEST_BUFFER = 32 * MIB
 _SMALLEST_BUFFER = 4 * BLOCK
-_FEW_BUFFERS = 4
+_USUAL_BUFFERS = 4
 # Transfers are cut at the size where a request costs this fraction of what its bytes do.
 _OVERHEAD = 0.015
 
@@ -34,11 +34,14 @@ Deliver = Callable[[Buffer, Parts], None]
 
 
 def staging_for(
-    limit: int, whole: int = 0, few: int = _FEW_BUFFERS, largest: int = _LARGEST_BUFFER
+    limit: int, whole: int = 0, buffers: int = _USUAL_BUFFERS, largest: int = _LARGEST_BUFFER
 ) -> tuple[int, int]:
-    """The size and number of staging buffers under a memory limit; `whole` bytes must fit one."""
+    """The size and number of staging buffers under a memory limit.
+
+    It aims for `buffers` of them, of at most `largest` bytes, but each holds at least `whole`.
+    """
     total = min(limit // _STAGING_SHARE, _MOST_STAGING)
-    size = min(round_down(total // few), largest)
+    size = min(round_down(total // buffers), largest)
     size = max(size, _SMALLEST_BUFFER, round_up(whole) + BLOCK)
     return size, max(total // size, 1)
 
@@ -51,6 +54,8 @@ class _Batch(NamedTuple):
 
 
 class Fetcher:
+    """Reads `files` through `count` staging buffers of `size` bytes, with a thread for each."""
+
     def __init__(
         self,
         files: Sequence[File],
@@ -95,7 +100,7 @@ class Fetcher:
         return [batch.future for batch in batches]
 
     def end(self, flow: Flow) -> None:
-        """Drop a flow's batches that have not begun, and take no more."""
+        """Cancel a flow's batches that have not begun, and refuse any more."""
         with self._lock:
             flow.has_ended = True
             dropped = self._waiting.pop(flow, ())
@@ -104,7 +109,7 @@ class Fetcher:
             batch.future.set_running_or_notify_cancel()
 
     def warm_up(self, file: File) -> None:
-        """Make all the staging, and what the engine makes for its first small and large reads."""
+        """Allocate every staging buffer now, and prepare the engine for small and large reads."""
         largest = min(round_up(file.size + 1), MIB, self._staging.size)
         reads = [Transfer(file.path, 0, n, 0, 0) for n in (BLOCK, largest)]
         with ExitStack() as held:
@@ -116,8 +121,8 @@ class Fetcher:
         if self._closed:
             raise InputError(f"{self._paths[0]} has been closed")
 
-    def rest(self) -> None:
-        """Give back the staging memory that is idle, until it is next needed."""
+    def free_idle_staging(self) -> None:
+        """Free the idle staging buffers. They are allocated again when needed."""
         self._staging.close()
 
     def close(self) -> None:
@@ -131,7 +136,7 @@ class Fetcher:
         self._client.close()
 
     def _fetch_next(self) -> None:
-        """The flow that has had least goes first, so that a small read passes a long stream."""
+        """Serve the flow that has had the least time, so a small read overtakes a long stream."""
         with self._lock:
             if not self._waiting:
                 return

@@ -1,4 +1,4 @@
-"""`gdsbatch.read_ranges`: byte ranges of any file, coalesced."""
+"""Reading byte ranges of any file, for `gdsbatch.read_ranges` and the request queue."""
 
 import os
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def fetch_to(
     targets: np.ndarray,
     ready: Callable[[], None] = lambda: None,
 ) -> None:
-    """Put each request at its address, once `ready` has returned."""
+    """Read each request to its address in `targets`. `ready` is called before any is written."""
 
     def deliver(buffer: Buffer, parts: Parts) -> None:
         table = np.zeros((len(parts.size), scatter.COLUMNS), np.int64)
@@ -68,6 +68,7 @@ def outside_error(file: File, name: str, offset: int, size: int) -> InputError:
 
 
 def is_fillable(array: Any) -> bool:
+    """Whether this is a writable, contiguous array, so that bytes can be copied to its address."""
     is_writable = device_of(array).is_gpu or (
         isinstance(array, np.ndarray) and array.flags.writeable
     )

@@ -1,9 +1,10 @@
 // Copies boxes of elements from a staging buffer to their arrays, reversing bytes if asked.
 //
-// A row of `table` is one box: source address, destination address, three counts (outermost
+// Memory: a row of `table` is one box: source address, destination address, three counts (outermost
 // first), and a row of `strides`, which holds three source and three destination strides in bytes.
 // The source may have any alignment; the destination is aligned to its element.
-// blockIdx.x is the box. The threads of all blockIdx.y step through its elements together.
+//
+// Threads: blockIdx.x is the box. The threads of all blockIdx.y step through its elements together.
 
 template <int SIZE> struct alignas(SIZE) Element { unsigned char bytes[SIZE]; };
 

@@ -1,4 +1,4 @@
-"""Moving staged bytes into the arrays that asked for them."""
+"""Copying boxes from a staging buffer into the result arrays."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from gdsbatch.runtime.lazy import lazy_module
 scatter_cpu = lazy_module("gdsbatch.read.scatter_cpu")
 _SCATTER = Kernel(__file__, "scatter.cu", "scatter")
 
-# The columns of a scatter table; kernels/scatter.cu says what they mean.
+# The columns of a scatter table; scatter.cu says what they mean.
 SOURCE, TARGET, COUNTS, STRIDES = 0, 1, slice(2, 5), 5
 COLUMNS = 6
 
@@ -25,7 +25,7 @@ def scatter(device: Device, table: np.ndarray, strides: np.ndarray, stored: np.d
     if not device.is_gpu:
         scatter_cpu.scatter(table, strides, stored.itemsize, swap)
         return
-    # One upload, since each costs the calling thread several turns at the interpreter.
+    # Upload both tables at once, since each upload releases and retakes the GIL several times.
     both = device.xp.asarray(np.concatenate([table.ravel(), strides.ravel()]))
     for first in range(0, len(table), _ROWS_PER_LAUNCH):
         rows = table[first : first + _ROWS_PER_LAUNCH]

@@ -1,4 +1,4 @@
-"""The CPU twin of scatter.cu, which describes the table. Each batch has its own thread."""
+"""The CPU version of scatter.cu, which describes the table. Each batch has its own thread."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A slab: what is read as one array. That is one key's result, or a run of thin neighbours'."""
+"""Slabs. A slab is read as one array: the result of one key, or of several thin adjacent keys."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -12,16 +12,17 @@ from gdsbatch.read.coalesce import Limits
 from gdsbatch.read.decoder import decoder_of
 from gdsbatch.runtime.device import Array
 
-# Planning a box takes about as long as copying this many bytes, which joining keys costs.
+# Planning a box takes about as long as copying this many bytes. Keys with smaller boxes are joined,
+# which saves planning but costs a copy.
 _THIN = 1 << 14
 _MANY_BOXES = 64
-# Where a chunk's blocks are read apart, a box is what must be read again if a guess falls short.
+# For bitshuffle, a box is read again if the estimated length was too short, so keep boxes small.
 _BLOCKS_IN_A_BOX = 2
 
 
 @dataclass(frozen=True)
 class Slab:
-    """`keys` results of `shape`, side by side along `axis` if there are several."""
+    """The results of `keys` keys, each of `shape`. Several lie side by side along `axis`."""
 
     selection: Selection
     nbytes: int
@@ -42,7 +43,7 @@ class Slab:
         return len(self.boxes.place) if self.boxes else 0
 
     def results(self, array: Array) -> Iterator[Array]:
-        """Each joined key's own array."""
+        """Split a joined slab's array into a separate copy for each key."""
         length = array.shape[self.axis] // self.keys
         for start in range(0, self.keys * length, length):
             part = array[(*[slice(None)] * self.axis, slice(start, start + length))]
@@ -50,7 +51,7 @@ class Slab:
 
 
 def column_of(slabs: Iterable[Slab], name: str) -> np.ndarray:
-    """One column of all their boxes."""
+    """One field of `Boxes`, concatenated over the slabs."""
     columns = [getattr(slab.boxes, name) for slab in slabs if slab.boxes]
     return np.concatenate(columns) if columns else np.zeros(0, np.int64)
 
@@ -58,9 +59,9 @@ def column_of(slabs: Iterable[Slab], name: str) -> np.ndarray:
 def slabs_of(
     layout: Layout, selections: Iterable[Selection], limits: Limits, most: int
 ) -> Iterator[Slab]:
-    """Planning costs the same for a thick slab as for a thin one, so thin ones are joined.
+    """Turn selections into slabs, joining thin adjacent ones up to `most` bytes.
 
-    A joined slab has at most `most` bytes.
+    Planning costs the same for a thick slab as for a thin one.
     """
     waiting = iter(selections)
     selection = next(waiting, None)
@@ -101,7 +102,7 @@ def _joined(layout: Layout, first: Slab, keys: int, axis: int, limits: Limits) -
 
 
 def _axis_moved(layout: Layout, first: Selection, other: Selection, places: int) -> int | None:
-    """The axis along which `other` is `first` moved on by this many of its lengths, if any."""
+    """The axis along which `other` is `first` shifted by `places` times its length, if any."""
     pairs = list(zip(first.axes, other.axes, strict=True))
     moved = [number for number, (a, b) in enumerate(pairs) if a.key != b.key]
     if len(moved) != 1 or other.shape != first.shape:

@@ -1,4 +1,4 @@
-"""Reading a layout within a memory limit: one window is handed out while the next is read."""
+"""Reading a layout within a memory limit: one window is yielded while the next is read."""
 
 import logging
 import math
@@ -19,21 +19,22 @@ from gdsbatch.transport.queue import Flow
 
 log = logging.getLogger(__name__)
 
-# Each staging buffer has a thread, and the host's decoders need many.
-_DECODERS = 16
+# Each staging buffer has one thread, and decoding on the host needs many threads.
+_DECODING_THREADS = 16
 
 _Reading = tuple[deque[tuple[Slab, Array]], list[Future[None]]]
 
 
 def _staging(layout: Layout, device: Device, limit: int) -> tuple[int, int]:
-    """A filtered chunk must fit one buffer, both as stored and as decoded."""
+    """The size and number of buffers. A compressed chunk must fit one, both stored and decoded."""
     decoder = decoder_of(layout)
     whole = max(layout.chunk_bytes, int(layout.extents.size.max(initial=0)))
-    # The GPU needs many chunks at once too, but runs only a few streams' kernels side by side.
+    # The GPU decodes many chunks in one launch but runs few launches at once, so use few, large
+    # buffers.
     if decoder.kernel_on(device):
         return staging_for(limit, whole, largest=limit)
     if decoder.needs_whole_chunks:
-        return staging_for(limit, whole, _DECODERS)
+        return staging_for(limit, whole, _DECODING_THREADS)
     return staging_for(limit, whole if decoder.is_needed else 0)
 
 
@@ -59,7 +60,7 @@ def counts_of(windows: Iterable[Window]) -> Counts:
 
 
 class Streamer:
-    """`room` is what the limit leaves for results. A stream may be given less."""
+    """Streams selections of one layout. `room` is the part of the memory limit left for results."""
 
     def __init__(
         self, layout: Layout, device: Device, engine: str, limit: int, tally: Tally | None = None
@@ -77,8 +78,10 @@ class Streamer:
         fetcher = self.fetcher
         return windows_of(self.layout, selections, fetcher.limits, fetcher.costs, room or self.room)
 
-    def windows_as_if(self, layout: Layout, selections: Iterable[Selection]) -> Iterator[Window]:
-        """Those that it would make for another layout on the same storage."""
+    def windows_for_layout(
+        self, layout: Layout, selections: Iterable[Selection]
+    ) -> Iterator[Window]:
+        """The windows that a streamer of another layout on the same storage would plan."""
         limits = replace(self.fetcher.limits, staging=_staging(layout, self.device, self.limit)[0])
         room = self.limit - reading_overhead(layout, self.device, self.limit)
         return windows_of(layout, selections, limits, self.fetcher.costs, room)
@@ -91,7 +94,7 @@ class Streamer:
 
     def read(self, windows: Iterator[Window], room: int = 0) -> Generator[Array, None, None]:
         self.fetcher.check_open()
-        flow, in_turn = Flow(), ThreadPoolExecutor(1, "gdsbatch-blocks")
+        flow, sequential = Flow(), ThreadPoolExecutor(1, "gdsbatch-blocks")
         reading: deque[_Reading] = deque()
         upcoming: Window | None = None
         held = 0
@@ -100,7 +103,7 @@ class Streamer:
                 while len(reading) < 2 and (upcoming := upcoming or self._plan_next(windows)):
                     if reading and held + upcoming.nbytes > (room or self.room):
                         break
-                    reading.append(self._start(upcoming, flow, in_turn))
+                    reading.append(self._start(upcoming, flow, sequential))
                     held += upcoming.nbytes
                     upcoming = None
                 if not reading:
@@ -113,20 +116,20 @@ class Streamer:
                 if len(arrays) == 1:
                     reading.popleft()
                 if arrays[0][0].keys == 1:
-                    # No name here may keep it, once the caller has let it go.
+                    # Bind it to no variable, so that it is freed as soon as the caller drops it.
                     yield arrays.popleft()[1]
                 else:
                     yield from Slab.results(*arrays.popleft())
         finally:
             self.fetcher.end(flow)
-            in_turn.shutdown(wait=False, cancel_futures=True)
+            sequential.shutdown(wait=False, cancel_futures=True)
 
     def _plan_next(self, windows: Iterator[Window]) -> Window | None:
         with self.device.nvtx_range("gdsbatch: plan a window"):
             return next(windows, None)
 
-    def _start(self, window: Window, flow: Flow, in_turn: Executor) -> _Reading:
+    def _start(self, window: Window, flow: Flow, sequential: Executor) -> _Reading:
         log.debug("window of %d slab(s), %d bytes", len(window.slabs), window.nbytes)
         with self.device.nvtx_range("gdsbatch: start a window"):
-            arrays, futures = window.start(self.fetcher, flow, in_turn)
+            arrays, futures = window.start(self.fetcher, flow, sequential)
         return deque(zip(window.slabs, arrays, strict=True)), futures

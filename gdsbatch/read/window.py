@@ -23,7 +23,7 @@ _FIRST_WINDOW = 64 * MIB
 _GROWTH = 8
 # Windows grow until a request costs this fraction of what its transfer's bytes do.
 _OVERHEAD = 0.08
-# These two bound a window's plan, and so the host memory that planning takes.
+# These two limit the size of a window's plan, and so the host memory that planning takes.
 _MOST_BOXES = 1 << 20
 _MOST_KEYS = 1 << 14
 
@@ -40,7 +40,7 @@ def _requests(layout: Layout, slabs: list[Slab]) -> Requests:
 
 @dataclass(eq=False)
 class Window:
-    """`before` and `after` hold the neighbouring slabs, whose bytes other windows will read."""
+    """Slabs that are read together. `before` and `after` are other windows' adjacent slabs."""
 
     layout: Layout
     slabs: list[Slab]
@@ -54,9 +54,9 @@ class Window:
 
     @functools.cached_property
     def _plan(self) -> ReadPlan:
-        """A window that is read by blocks, or from the cache, never needs it."""
-        spare = _requests(self.layout, self.before + self.after)
-        return coalesce(_requests(self.layout, self.slabs), self.limits, spare)
+        """Made on first use: a window that is read by blocks, or from the cache, never needs it."""
+        excluded = _requests(self.layout, self.before + self.after)
+        return coalesce(_requests(self.layout, self.slabs), self.limits, excluded)
 
     @functools.cached_property
     def counts(self) -> Counts:
@@ -66,11 +66,12 @@ class Window:
         return Counts(self._requests, len(sizes), int(sizes.sum()))
 
     def start(
-        self, fetcher: Fetcher, flow: Flow, in_turn: Executor
+        self, fetcher: Fetcher, flow: Flow, sequential: Executor
     ) -> tuple[list[Array], list[Future[None]]]:
         """Allocate the results on the caller's stream, and queue the reads that fill them.
 
-        `in_turn` runs the windows that can be planned only once those before them are read.
+        `sequential` has one thread. It runs bitshuffle windows, which can be planned only after
+        earlier windows have been read.
         """
         device, layout = fetcher.device, self.layout
         with device.current():
@@ -83,7 +84,7 @@ class Window:
             return arrays, []
         delivery = Delivery(layout, fetcher, flow, filled, allocated)
         if framing := decoder_of(layout).framing:
-            return arrays, [in_turn.submit(deliver_blocks, delivery, framing)]
+            return arrays, [sequential.submit(deliver_blocks, delivery, framing)]
         start = delivery.start_decoding if decoder_of(layout).is_needed else delivery.start_plain
         return arrays, start(self._plan)
 
@@ -99,14 +100,14 @@ class Window:
 def windows_of(
     layout: Layout, selections: Iterable[Selection], limits: Limits, costs: CostModel, room: int
 ) -> Iterator[Window]:
-    """Two of them fit `room`, unless one key alone is larger."""
+    """Group selections into windows. Two fit in `room` bytes, unless one key alone is larger."""
     largest = room // 2
     target, enough = min(_FIRST_WINDOW, largest), costs.size_for(_OVERHEAD)
     # Joined slabs are of one size, so that each can reuse the memory of an earlier one.
     joined = min(_FIRST_WINDOW, room // 32)
     slabs: list[Slab] = []
     before: list[Slab] = []
-    # After `cut` slabs a window can end without a chunk being decoded for the next one too.
+    # `cut` is the last position where the window can end without sharing a chunk with the next.
     nbytes = boxes = cut = 0
     for slab in slabs_of(layout, selections, limits, joined):
         if slabs and not (decoder_of(layout).needs_whole_chunks and slab.shares_a_chunk(slabs[-1])):
@@ -119,7 +120,8 @@ def windows_of(
             taken, slabs = slabs[: cut or None], slabs[cut or len(slabs) :]
             window = Window(layout, taken, before, slabs[:1] or [slab], limits)
             yield window
-            # A larger window pays while transfers are small, and wastes less of any guess.
+            # Grow the window while its transfers are small. For compressed data a larger window
+            # also wastes less on estimated lengths.
             if (
                 decoder_of(layout).is_needed
                 or window.counts.bytes_read < enough * window.counts.transfers

@@ -1,4 +1,4 @@
-"""The cache's folder: an entry for each array, the room that they take, and their removal."""
+"""The disk cache's folder: one entry for each array, the size limit, and eviction."""
 
 import fcntl
 import json
@@ -18,15 +18,17 @@ from gdsbatch.runtime.locks import Lock, try_lock
 from gdsbatch.runtime.mounts import free_space, nearest_existing
 from gdsbatch.runtime.sizes import format_size
 
-# Part of each entry's name. Entries of other versions are never read, but age and go like any.
+# Part of each entry's name. Entries of other versions are never read, but are evicted as usual.
 FORMAT_VERSION = 1
-# Only folders of such a name are ever removed, wherever the cache is put.
+# Only folders with such a name are ever removed, so a wrong GDSBATCH_CACHE_DIR loses no data.
 _ENTRY = re.compile(r"decoded-v\d+-[0-9a-f]{32}")
 RECORD, _USERS = "record.json", "users"
 
 
 @dataclass(frozen=True)
 class CachedArray:
+    """One entry of the cache: a folder with an array's decoded tiles and a JSON record of them."""
+
     path: Path
 
     @classmethod
@@ -57,7 +59,7 @@ class CachedArray:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Keep other arrays' tiles from pushing it out."""
+        """Hold a shared lock on the entry, so that it is not evicted to cache another array."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         with open(self.path / _USERS, "a+b") as file:
             try_lock(file.fileno(), fcntl.LOCK_SH)
@@ -65,12 +67,15 @@ class CachedArray:
             yield
 
     def filling(self) -> AbstractContextManager[None]:
-        """One process fills it at a time. The others wait, and then find their tiles there."""
+        """Lock the entry for writing tiles. Other processes wait, and then reuse those tiles."""
         return Lock(self.path / "filling").waited_for(self.last_used)
 
     @contextmanager
     def room_for(self, nbytes: int, source: str) -> Iterator[None]:
-        """Make room for more bytes, which the caller claims before any other process may."""
+        """Evict idle entries until `nbytes` more fit, or raise `StorageError`.
+
+        The whole cache is locked during the `with` block, in which the caller reserves the space.
+        """
         with Lock(self.path.with_name("decoded.lock")).waited_for():
             sizes = {entry: entry.size() for entry in entries()}
             held = sum(sizes.values())
@@ -79,9 +84,9 @@ class CachedArray:
             if (needed := nbytes + held - sum(sizes[entry] for entry in idle)) > most:
                 raise StorageError(
                     f"it would take {format_size(needed)}, and may take {format_size(most)}: the "
-                    "less of GDSBATCH_CACHE_SIZE and half of its disk's free space"
+                    "lesser of GDSBATCH_CACHE_SIZE and half of its disk's free space"
                 )
-            # These are of the source's earlier contents, or were never filled.
+            # These hold an older version of the same source, or were never filled.
             stale = [entry for entry in idle if entry.record().get("source", source) == source]
             for entry in dict.fromkeys(stale + idle):
                 if entry in stale or held + nbytes > most:
@@ -99,7 +104,7 @@ class CachedArray:
 
 
 def entries() -> list[CachedArray]:
-    """The longest unused first."""
+    """All entries, least recently used first."""
     with suppress(OSError):
         paths = [path for path in disk_folder().iterdir() if _ENTRY.fullmatch(path.name)]
         return sorted(map(CachedArray, paths), key=CachedArray.last_used)
@@ -107,24 +112,28 @@ def entries() -> list[CachedArray]:
 
 
 def _on_disk_of(path: Path) -> list[CachedArray]:
-    """The entries that take room from `path`, unless that is one of the cache's own files."""
+    """The entries on the same disk as `path`. Empty if `path` is itself in the cache."""
     disks = {nearest_existing(each).stat().st_dev for each in (path, disk_folder())}
     return entries() if len(disks) == 1 and not _ENTRY.fullmatch(path.parent.name) else []
 
 
-def held_beside(path: Path) -> int:
+def evictable_bytes(path: Path) -> int:
+    """The bytes that evicting the cache would free on the disk of `path`."""
     return sum(entry.size() for entry in _on_disk_of(path))
 
 
-class _Yielding:
-    """Outputs come first: when one needs the room, even entries in use are removed."""
+class _Evictor:
+    """Frees disk space for an output, which matters more than the cache: even entries in use go.
+
+    `removals` counts the evicted entries, so that a writer can tell whether a retry may succeed.
+    """
 
     def __init__(self) -> None:
         self.removals = 0
         self._lock = threading.Lock()
 
     def __call__(self, path: Path, free: float = float("inf")) -> None:
-        """Remove entries until the disk of `path` has `free` bytes."""
+        """Evict entries, idle ones first, until the disk of `path` has `free` bytes."""
         with self._lock:
             for entry in sorted(_on_disk_of(path), key=lambda each: not each.is_idle()):
                 if free_space(path) < free:
@@ -132,4 +141,4 @@ class _Yielding:
                     self.removals += 1
 
 
-give_way = _Yielding()
+evict_for_output = _Evictor()

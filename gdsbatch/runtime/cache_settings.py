@@ -1,7 +1,7 @@
-"""The cache of decoded data, which spares compressed chunks from being decoded again.
+"""Settings of the cache of decoded data, from environment variables.
 
-On disk it holds tiles of whole arrays, and in host memory the results of small reads. Nothing
-depends on it: any part may vanish at any time, and the source is then read instead.
+On disk the cache holds tiles of whole arrays, and in host memory the results of small reads. It
+only saves time: any part may be removed at any moment, and the source is then read instead.
 """
 
 import os

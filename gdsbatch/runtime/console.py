@@ -1,4 +1,4 @@
-"""What both commands share: messages on standard error, and exit codes."""
+"""What both commands share: the log, messages on standard error, signals and exit codes."""
 
 import os
 import signal
@@ -17,15 +17,17 @@ from gdsbatch.runtime.lazy import lazy_module
 logging = lazy_module("logging")
 
 HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
-# A stop is orderly for this long. After that the process just ends, which outputs also survive.
+# After a signal, cleanup gets this long. Then the process exits at once, which is also safe for
+# outputs.
 _GRACE_SECONDS = 0.9
-# A thread whose transfer has ended waits this long for the interpreter. The default is 5 ms.
+# The longest that a thread waits for the GIL after its transfer has ended. Python's default is 5
+# ms.
 _SWITCH_SECONDS = 2e-4
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Stopped(BaseException):
-    """A signal asked the program to stop. Unwinding records what is finished."""
+    """Raised on SIGINT or SIGTERM. As the stack unwinds, a job records its finished slices."""
 
 
 def _stop(number: int, _: object) -> NoReturn:
@@ -34,23 +36,26 @@ def _stop(number: int, _: object) -> NoReturn:
     raise _Stopped(number)
 
 
-def _leave(number: int) -> NoReturn:
-    """End at once, without waiting for threads or freeing memory piece by piece."""
+def _exit_now(number: int) -> NoReturn:
+    """Exit at once, without joining threads or running destructors."""
     os.write(2, f"stopped by {signal.Signals(number).name}\n".encode())
     os._exit(128 + number)
 
 
 def _watch(signals: int) -> None:
-    """Python runs a handler only between two steps of the main thread, which may be stuck."""
+    """Force an exit soon after a signal.
+
+    Python runs signal handlers only in the main thread, which may be stuck in a C call.
+    """
     while (number := os.read(signals, 1)[0]) not in _SIGNALS:
         pass
     time.sleep(_GRACE_SECONDS)
-    _leave(number)
+    _exit_now(number)
 
 
 @contextmanager
 def verbose_log(is_wanted: bool) -> Iterator[None]:
-    """Show the log of both packages on standard error meanwhile, if it is wanted."""
+    """If `is_wanted`, show both packages' logs on standard error during the `with` block."""
     with ExitStack() as undo:
         for name in ("gdsbatch", "recon") if is_wanted else ():
             logger, handler = logging.getLogger(name), logging.StreamHandler()
@@ -79,7 +84,7 @@ def run(command: click.Command, name: str) -> NoReturn:
         command(prog_name=name)
     except _Stopped as stopped:
         sys.stdout.flush()
-        _leave(stopped.args[0])
+        _exit_now(stopped.args[0])
     except Error as error:
         print(f"error: {as_flags(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -44,7 +44,7 @@ class Device:
 
     @property
     def xp(self) -> Any:
-        """The array module."""
+        """The array module: `cupy` on a GPU, otherwise `numpy`."""
         return load(cupy) if self.is_gpu else np
 
     def current(self) -> AbstractContextManager[Any]:
@@ -52,14 +52,16 @@ class Device:
         return self.xp.cuda.Device(self.index) if self.is_gpu else nullcontext()
 
     def start_thread(self) -> None:
-        """Put a worker thread on this device, and on a stream that does not wait for computing."""
+        """Put a worker thread on this device, with a high-priority stream for I/O."""
         if self.is_gpu:
             self.xp.cuda.Device(self.index).use()
             _stream(self, priority=-1).use()
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """Run a job on a stream of its own, since I/O libraries wait for the default stream."""
+        """Run a job on a non-default stream, because I/O libraries synchronise with the default
+        one.
+        """
         with self.current():
             if not self.is_gpu:
                 yield
@@ -74,7 +76,7 @@ class Device:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Run work on a new stream of the GPU, beside whatever is queued, and wait for it."""
+        """Run the enclosed work on a new stream, alongside work already queued, and wait for it."""
         with self.xp.cuda.Stream(non_blocking=True):
             yield
             self.synchronize()
@@ -103,7 +105,7 @@ class Device:
         self.mark()()
 
     def put(self, array: Array) -> Array:
-        """The array on this device. It is copied only when it lies elsewhere."""
+        """The array on this device. It is copied only if it is on another."""
         if not self.is_gpu:
             return to_numpy(array)
         if isinstance(array, np.ndarray) and not array.dtype.isnative:
@@ -112,7 +114,7 @@ class Device:
         return self.xp.asarray(array, blocking=True)
 
     def aligned_bytes(self, size: int) -> Array:
-        """Page-aligned memory of its own. CuPy's pool aligns to 512 bytes, too little for DMA."""
+        """Allocate page-aligned bytes. CuPy's pool aligns to only 512 bytes, too little for DMA."""
         if not self.is_gpu:
             return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
         cuda = self.xp.cuda
@@ -121,7 +123,7 @@ class Device:
         return self.xp.ndarray(size, np.uint8, start)
 
     def shared_bytes(self, size: int) -> np.ndarray:
-        """Page-aligned host memory that the device can reach, at the same address."""
+        """Allocate page-aligned host memory. With a GPU it is pinned, so kernels can use it."""
         if not self.is_gpu:
             return self.aligned_bytes(size)
         cuda = self.xp.cuda
@@ -129,7 +131,7 @@ class Device:
         return np.frombuffer(pinned, np.uint8, size, -pinned.ptr % BLOCK)
 
     def memory_limit(self, given: int | str | None) -> int:
-        """The limit in bytes: the one given, or most of what is free. Never more than is free."""
+        """The limit in bytes: `given`, capped at the free memory, or by default 80% of that."""
         if self.is_gpu:
             with self.current():
                 free = self.xp.cuda.runtime.memGetInfo()[0]
@@ -139,7 +141,7 @@ class Device:
         return int(free * _SHARE_OF_FREE_MEMORY) if given is None else min(parse_size(given), free)
 
     def trim(self) -> None:
-        """Give back the memory that CuPy keeps for reuse."""
+        """Return the unused blocks of CuPy's memory pool to the driver."""
         if self.is_gpu:
             self.xp.get_default_memory_pool().free_all_blocks()
 
@@ -162,7 +164,22 @@ def address_of(array: Array) -> int:
 
 
 def to_numpy(array: Array) -> np.ndarray:
-    """Return a CuPy or NumPy array as a NumPy array. One that is already on the host is shared."""
+    """Get a result as a NumPy array, whichever device it is on.
+
+    Parameters
+    ----------
+    array : cupy.ndarray or array_like
+        The values.
+
+    Returns
+    -------
+    numpy.ndarray
+        A copy of a GPU array. A NumPy array is returned as it is.
+
+    Examples
+    --------
+    >>> image = gdsbatch.to_numpy(scan[0])
+    """
     return array.get() if device_of(array).is_gpu else np.asarray(array)
 
 
@@ -211,7 +228,7 @@ def _field(path: Path, name: str) -> int:
 
 
 def _free_host_memory(root: Path = Path("/")) -> int:
-    """What the kernel could give, within this process's cgroup and those above it."""
+    """The available host memory, within the limits of this process's cgroup and its parents."""
     free = _field(root / "proc/meminfo", "MemAvailable") * 1024
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)

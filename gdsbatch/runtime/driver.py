@@ -1,11 +1,11 @@
-"""What the CUDA driver can say and do before NumPy or CuPy has been imported."""
+"""Calls to the CUDA driver that work without importing NumPy or CuPy."""
 
 import ctypes
 import functools
 import re
 import threading
 
-# Its group is the index of a GPU.
+# Group 1 captures the index of a GPU.
 DEVICE_NAME = re.compile(r"auto|cpu|cuda(?::([0-9]{1,9}))?")
 
 
@@ -26,7 +26,7 @@ def _ask_driver(function: str) -> int:
 
 
 def gpu_count() -> int:
-    """The GPUs that the driver shows, whether or not CuPy is installed."""
+    """The number of visible GPUs, whether or not CuPy is installed."""
     return _ask_driver("cuDeviceGetCount")
 
 
@@ -36,7 +36,10 @@ def install_advice() -> str:
 
 
 def start_early(name: str) -> None:
-    """Make a device's context in a thread, while Python imports. Its first user reports faults."""
+    """Create the device's CUDA context in a thread, to overlap with Python's imports.
+
+    Errors are ignored here; they are reported when the device is first used.
+    """
 
     def start(index: int) -> None:
         card, context = ctypes.c_int(), ctypes.c_void_p()

@@ -1,4 +1,4 @@
-"""Getting bytes and names onto the disk."""
+"""Writing files so that they survive a power cut."""
 
 import ctypes
 import errno
@@ -12,14 +12,14 @@ from pathlib import Path
 from gdsbatch.runtime.mounts import is_in_memory
 
 TEMPORARY = ".tmp"
-# What `draft_of` adds to a name.
+# Matches the suffix that `draft_of` adds.
 DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp$")
 
 libc = ctypes.CDLL(None, use_errno=True)
 
 
 def draft_of(path: Path) -> Path:
-    """A name to write a file under until it is whole, which no other process will choose."""
+    """A unique temporary name for writing `path`. Rename the file once it is complete."""
     return path.with_name(f"{path.name}.{uuid.uuid4().hex}{TEMPORARY}")
 
 
@@ -69,7 +69,7 @@ def write_at(path: Path, offset: int, data: bytes) -> None:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Replace a small file, so that a power cut leaves the old one or the new one."""
+    """Replace a small file atomically: a power cut leaves either the old one or the new one."""
     temporary = path.with_name(path.name + TEMPORARY)
     temporary.write_bytes(data)
     sync(temporary)

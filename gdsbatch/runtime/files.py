@@ -9,13 +9,13 @@ from gdsbatch.runtime.errors import InputError, reported_as
 
 @dataclass(frozen=True)
 class File:
-    """A file as it was when its layout was read. Offsets mean nothing in a replacement."""
+    """A file as it was when it was opened. Offsets read from it are invalid if it changes."""
 
     path: Path
     inode: int
     size: int
     modified: int
-    # Unlike `modified`, this cannot be set back; but new permissions change it too.
+    # The ctime. Unlike `modified` it cannot be set back, but a chmod changes it too.
     changed: int = field(compare=False)
     device: int = field(compare=False)
 

@@ -5,7 +5,7 @@ from html import escape
 
 
 def html_table(title: str, rows: Iterable[Sequence[object]], remarks: Iterable[str] = ()) -> str:
-    """Every cell is text, whatever it holds."""
+    """A titled table with a list of remarks under it. All text is escaped."""
     cell = '<td style="text-align:left">{}</td>'
     body = "".join(
         "<tr>" + "".join(cell.format(escape(str(each))) for each in row) + "</tr>" for row in rows

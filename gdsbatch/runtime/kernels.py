@@ -1,4 +1,4 @@
-"""Hot loops. Each has two forms side by side: `name.cu` for NVRTC and `name_cpu.py` for Numba."""
+"""Running compute kernels: `name.cu` on the GPU through NVRTC, or `name_cpu.py` through Numba."""
 
 import functools
 import math
@@ -108,7 +108,7 @@ def launch(
 
 
 def _check_contiguous(arguments: Iterable[Any]) -> None:
-    """A CUDA kernel gets only an array's address, so it would misread any other silently."""
+    """A kernel gets only an array's address, so it would silently misread a strided array."""
     for each in arguments:
         if hasattr(each, "flags") and not each.flags.c_contiguous:
             raise ValueError(f"a kernel was given an array of {each.shape} that is not contiguous")
@@ -121,9 +121,9 @@ def blocks_for(count: int, per_block: int) -> int:
 def in_threads(function: Callable[..., None], count: int, *arguments: Any, most: int = 0) -> None:
     """Call `function(start, stop, *arguments)` over `range(count)`, on every core.
 
-    The twins release the GIL and run in Python's threads, because Numba's own thread pool aborts
-    when two threads enter it at once. A call cannot be interrupted, so a slow function should
-    get at `most` a few indices.
+    The Numba functions release the GIL and run in Python's threads, because Numba's own thread pool
+    aborts when two threads enter it at once. A call cannot be interrupted, so for a slow function
+    set `most`, the number of indices in one call, to a few.
     """
     _check_contiguous(arguments)
     # More parts than cores evens out parts of unequal cost.

@@ -1,4 +1,4 @@
-"""File locks. The kernel drops one when its holder dies, so none is ever stale."""
+"""File locks (`flock`). The system releases one when its process dies, so none is ever stale."""
 
 import errno
 import fcntl
@@ -12,20 +12,21 @@ from pathlib import Path
 
 from gdsbatch.runtime.errors import StorageError
 
-_PATIENCE = 60.0
+_STUCK_SECONDS = 60.0
 
 
 def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
+    """Lock an open file without waiting. False if another process holds a conflicting lock."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except OSError as error:
-        # Some cluster file systems are mounted without locks.
+        # Some cluster file systems are mounted without lock support. There, go on without a lock.
         return error.errno in (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK)
     return True
 
 
 class Lock:
-    """One holder at a time. Its file exists only while it is held, or after a kill."""
+    """An exclusive lock between processes. Its file exists only while held, or after a kill."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -36,6 +37,7 @@ class Lock:
         return self._descriptor is not None
 
     def take(self) -> bool:
+        """Acquire the lock without waiting. False if another process holds it."""
         while self._descriptor is None:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
             if not try_lock(descriptor):
@@ -50,12 +52,15 @@ class Lock:
 
     @contextmanager
     def waited_for(self, progress: Callable[[], object] = bool) -> Iterator[None]:
-        """Hold it, unless its holder lets a minute pass with no change in `progress`."""
+        """Wait for the lock and hold it during the `with` block.
+
+        Raises `StorageError` if the value of `progress()` stays the same for a minute of waiting.
+        """
         seen, since = None, time.monotonic()
         while not self.take():
             if seen != (seen := progress()):
                 since = time.monotonic()
-            elif time.monotonic() - since > _PATIENCE:
+            elif time.monotonic() - since > _STUCK_SECONDS:
                 raise StorageError(f"another process holds {self.path}, and seems to be stuck")
             time.sleep(0.02)
         try:
@@ -73,10 +78,11 @@ class Lock:
 
 @dataclass(frozen=True)
 class Permit:
-    """Lets other processes write to an output, until it is revoked.
+    """A revocable lease that lets worker processes write to an output.
 
-    They write only under a shared lock on a file that holds their token. Revoking empties that
-    file and then takes its exclusive lock, which shows that no write is under way or can begin.
+    The lease is a file that contains a random token. For each write, a worker takes a shared lock
+    on the file and checks the token. `revoke` empties the file and then takes the exclusive lock;
+    once it has that, no write is in progress and no new one can start.
     """
 
     path: Path
@@ -90,9 +96,10 @@ class Permit:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Hold the lease during one write. Raises `StorageError` if it has been revoked."""
         refusal = StorageError(
-            f"{self.path} gives no leave to write: the job has ended, or this process does not "
-            "share its file system"
+            f"{self.path} holds no valid write lease: the job has ended, or this process does "
+            "not share its file system"
         )
         if not self.path.exists():
             raise refusal
@@ -103,7 +110,7 @@ class Permit:
 
 
 def revoke(path: Path, seconds: float) -> bool:
-    """End a permit. False if a holder is still in the middle of a write after this long."""
+    """Revoke the `Permit` at `path`. False if a worker is still writing after `seconds`."""
     with open(path, "wb") as file:
         deadline = time.monotonic() + seconds
         while not try_lock(file.fileno()):

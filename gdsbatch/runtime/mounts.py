@@ -37,7 +37,7 @@ def mount_of(path: Path) -> Mount:
 
 
 def kind_of(path: Path) -> str:
-    """The type of the path's file system, looked up once for a folder."""
+    """The type of the path's file system, such as `ext4`. It is cached for each folder."""
     return _kind_of(path.parent if path.is_file() else path)
 
 

@@ -1,4 +1,4 @@
-"""Byte counts: alignment, and how people write them."""
+"""Byte counts: rounding to an alignment, parsing and formatting."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from gdsbatch.runtime.errors import InputError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
-# What DMA and O_DIRECT ask of file offsets, sizes and addresses.
+# The alignment that DMA and O_DIRECT require of file offsets, sizes and addresses.
 BLOCK = 4096
 
 _Count = TypeVar("_Count", bound=Any)
@@ -36,7 +36,7 @@ def parse_size(value: object, name: str = "`memory_limit=`") -> int:
 
 
 def format_size(size: float) -> str:
-    """A size that `parse_size` reads back. It rounds up, so that a stated need is enough."""
+    """A size as text that `parse_size` accepts. It rounds up, so a suggested limit is enough."""
     for unit, name in ((1 << 40, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
         if size >= unit:
             return f"{math.ceil(size / unit * 10) / 10:g}{name}"

@@ -41,7 +41,7 @@ def has_dma_route() -> bool:
 
 
 def run_probe(path: Path, device: str, seconds: float = PROBE_SECONDS) -> dict[str, Any]:
-    """What `gdsbatch.probe` found before it ended, crashed or ran out of time."""
+    """Run `probe.py` in a child process, and return what it found before it ended or timed out."""
     # The child must find this copy of the package, installed or not.
     search = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     findings: dict[str, Any] = {}

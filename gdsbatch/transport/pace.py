@@ -18,7 +18,7 @@ from gdsbatch.transport.staging import Staging
 log = logging.getLogger(__name__)
 
 _SLOW = 1e-3
-# Less than this is read before measuring would have paid.
+# Files smaller than this are read too quickly for measuring to be worth its time.
 _LEAST_BYTES = 64 * MIB
 _LATENCY_SAMPLES, _LARGE_SAMPLES = 5, 4
 _LEAST_DEPTH = 4
@@ -31,7 +31,7 @@ def measured_pace(client: Client, staging: Staging, files: Sequence[File]) -> Pa
     if sum(each.size for each in files) < _LEAST_BYTES or min(file.size, staging.size) < MIB:
         return lane.usual
     known, since = lane.measured.get(file.device, (lane.usual, -_SECONDS_VALID - 1))
-    # Behind this process's other transfers, any storage would seem slow.
+    # Do not measure while other transfers are in flight: any storage would seem slow.
     if (known is not lane.usual and time.monotonic() - since < _SECONDS_VALID) or lane.is_busy:
         return known
     places = random.Random()

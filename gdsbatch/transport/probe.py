@@ -1,4 +1,4 @@
-"""Tries GPUDirect Storage on a path: `python -m gdsbatch.probe PATH DEVICE`.
+"""Tries GPUDirect Storage on a path: `python -m gdsbatch.transport.probe PATH DEVICE`.
 
 It runs as a child process, because each step can hang or crash, and cuFile's statistics (the only
 proof of DMA) can crash a process at exit. It prints a JSON object after every step.
@@ -25,7 +25,7 @@ from gdsbatch.transport.engines.cufile import load_cufile
 from gdsbatch.transport.queue import Client, Transfer
 
 
-def _say(**findings: Any) -> None:
+def _report(**findings: Any) -> None:
     print(json.dumps(findings), flush=True)
 
 
@@ -67,7 +67,7 @@ def _try_reads(library: Any, device: Device, sample: Path) -> list[str]:
         with open(sample, "rb") as file:
             if buffer.array.get().tobytes() != file.read(size):
                 raise InputError("a cuFile batch returned the wrong bytes")
-        _say(step="reading cuFile's statistics", batch_works=True)
+        _report(step="reading cuFile's statistics", batch_works=True)
         if after_batch := _dma_count(library):
             engines.append("cufile")
         library.read(handle.registered, buffer.address, size, 0, 0)
@@ -77,27 +77,27 @@ def _try_reads(library: Any, device: Device, sample: Path) -> list[str]:
 
 
 def main(path: Path, device_name: str) -> None:
-    _say(step=f"looking at {path}")
+    _report(step=f"looking at {path}")
     exists, path = path.exists(), nearest_existing(path)
     mount = mount_of(path)
-    _say(step="starting CUDA", exists=exists, mount=str(mount.point), file_system=mount.kind)
+    _report(step="starting CUDA", exists=exists, mount=str(mount.point), file_system=mount.kind)
     device = choose_device(device_name)
     gpu = device.xp.cuda.runtime.getDeviceProperties(device.index)["name"].decode()
-    _say(step="opening cuFile's driver", gpu=gpu, kvikio=find_spec("kvikio") is not None)
+    _report(step="opening cuFile's driver", gpu=gpu, kvikio=find_spec("kvikio") is not None)
     with device.current():
         library = load_cufile()
-        _say(step="reading through cuFile", cufile=library.get_version())
+        _report(step="reading through cuFile", cufile=library.get_version())
         # Versions before 1.15 keep no statistics. Reads can still be tried there.
         with suppress(Exception):
             library.set_stats_level(3)
             library.stats_start()
         with _sample(path) as sample:
-            _say(step="done", direct_engines=_try_reads(library, device, sample))
+            _report(step="done", direct_engines=_try_reads(library, device, sample))
 
 
 if __name__ == "__main__":
     try:
         main(Path(sys.argv[1]), sys.argv[2])
     except Exception as error:
-        _say(problem=as_flags(cause(error)))
+        _report(problem=as_flags(cause(error)))
     os._exit(0)

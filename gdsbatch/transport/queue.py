@@ -1,8 +1,8 @@
 """The process's one queue of transfers.
 
-It has a lane for each engine in use. A lane's thread alone submits and polls, so the limit on
-entries in flight holds across every reader and writer in the process. The next entry always comes
-from the flow that has had the least of the storage's time.
+It has a lane, with its own thread, for each engine in use. Only that thread submits and polls, so
+the limit on entries in flight holds across every reader and writer in the process. The next entry
+always comes from the flow (a stream of transfers) that has used the least storage time.
 """
 
 import errno
@@ -24,7 +24,7 @@ _OPEN_FILES = 32
 _DEFAULT_TIMEOUT = 120.0
 # While entries are in flight, new work waits at most this long to be noticed.
 _POLL_SECONDS = 1e-3
-# A new or rested flow may have this long ahead of the others: enough for a small read.
+# A new or idle flow gets this many seconds of priority over the others: enough for a small read.
 _HEAD_START = 0.05
 
 
@@ -84,6 +84,8 @@ class _Ticket:
 
 
 class Lane:
+    """The queue and the thread for one engine."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.usual = Pace(engine.costs, engine.depth)
@@ -113,7 +115,7 @@ class Lane:
             self._tickets.append(ticket)
             ticket.settle()
             self._changed.notify()
-        # The caller keeps the time, because the lane's own thread may be the one that is stuck.
+        # The caller checks the timeout, because the lane's own thread may be the one that is stuck.
         while not ticket.ended.wait(min(timeout / 4, 0.25)):
             with self._changed:
                 self._give_up_if_stalled(ticket, timeout)
@@ -175,7 +177,8 @@ class Lane:
                 ticket.pace.in_flight += 1
                 self._clock = max(self._clock, ticket.flow.served)
                 ticket.flow.served += ticket.pace.costs.seconds_for(transfer.size)
-            # Opening can stall like any I/O, so it happens outside the lock, on the clock.
+            # Opening can stall like any I/O, so it happens outside the lock and counts towards the
+            # timeout.
             try:
                 entry.handle = client.acquire(transfer.path)
                 entries.append(entry)
@@ -207,9 +210,9 @@ class _Open:
 
 
 class Client:
-    """One reader's or writer's place in the queue, with its bounded pool of open files.
+    """One reader's or writer's access to the queue, with a bounded pool of open files.
 
-    `inodes` names the files that must still be the ones whose offsets the caller knows.
+    `inodes` gives the inode that each path must still have, so that a replaced file is noticed.
     """
 
     def __init__(

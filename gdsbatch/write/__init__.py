@@ -1,1 +1,1 @@
-"""From slices to aligned writes to a published file."""
+"""Writing volumes: slices become aligned writes to a temporary output, which is then renamed."""

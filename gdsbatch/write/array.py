@@ -1,4 +1,4 @@
-"""`gdsbatch.create`: an array on disk, written slice by slice."""
+"""The array that `gdsbatch.create` returns, which is written slice by slice."""
 
 import warnings
 import weakref
@@ -15,8 +15,8 @@ from gdsbatch.write.publishing import PendingOutput
 from gdsbatch.write.writers import attach
 from gdsbatch.write.writers.base import Writer
 
-# A source that needs converting is converted this much at a time.
-_CONVERTED = 16 * MIB
+# Assigned values of another type, layout or device are converted this many bytes at a time.
+_CONVERSION_BYTES = 16 * MIB
 
 
 def _abandon(writer: Writer, output: PendingOutput) -> None:
@@ -25,7 +25,26 @@ def _abandon(writer: Writer, output: PendingOutput) -> None:
 
 
 class WritableArray:
-    """Assign whole slices, then close it. It gets its name only when it closes without error."""
+    """A volume being written, as `gdsbatch.create` returns it.
+
+    Assign whole slices in any order, then close it. Until then it is named `OUT.partial`, which
+    is removed if the `with` block raises an exception.
+
+    Attributes
+    ----------
+    shape, dtype
+        As for a NumPy array.
+    engine : str
+        The engine that writes.
+    bytes_written : int
+        The bytes submitted to storage so far, with headers and padding.
+
+    Examples
+    --------
+    >>> with gdsbatch.create("volume.zarr", (8, 64, 64), "uint16") as volume:
+    ...     for index in range(8):
+    ...         volume[index] = numpy.full((64, 64), index)
+    """
 
     def __init__(
         self, output: PendingOutput, volume: Description, device: Device, engine: str, staging: int
@@ -45,7 +64,9 @@ class WritableArray:
             raise
         self.shape, self.dtype = places.shape, places.dtype
         self._output, self._device = output, device
-        self._converted_together = max(min(_CONVERTED, staging // 8) // places.slice_bytes, 1)
+        self._slices_per_conversion = max(
+            min(_CONVERSION_BYTES, staging // 8) // places.slice_bytes, 1
+        )
         self._has_headers, self._has_pyramid = bool(places.header), bool(places.coarser)
         self._is_written = np.zeros(len(self), bool)
         self._abandon = weakref.finalize(self, _abandon, self._writer, output)
@@ -66,6 +87,19 @@ class WritableArray:
         return self.shape[0]
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        """Copy whole slices to staging memory, and write them in the background.
+
+        Parameters
+        ----------
+        key : index
+            An integer, slice, list or mask for the first axis.
+        value : cupy.ndarray or array_like
+            The values, which are broadcast and converted. The array may be reused afterwards.
+
+        Examples
+        --------
+        >>> volume[16:32] = slab
+        """
         self._check_open()
         selection = select(key, self.shape)
         for axis, extent in zip(selection.axes[1:], self.shape[1:], strict=True):
@@ -93,19 +127,28 @@ class WritableArray:
             and slices.flags.c_contiguous
             and not self._has_pyramid
         )
-        together = len(slices) if is_ready else self._converted_together
+        together = len(slices) if is_ready else self._slices_per_conversion
         for start in range(0, len(slices), together):
             part = self._device.put(slices[start : start + together])
             self._writer.write(first + start, _convert(self._device.xp, part, self.dtype))
         self._is_written[first : first + len(slices)] = True
 
     def flush(self) -> None:
-        """Wait until all that was assigned is on the disk, and raise any error in writing it."""
+        """Wait until all assigned slices are on the disk, and raise any error in writing them.
+
+        Examples
+        --------
+        >>> volume[0] = image
+        >>> volume.flush()
+        """
         self._check_open()
         self._writer.flush()
 
     def close(self) -> None:
-        """Flush the volume and give it its name. Slices never assigned are zero, with a warning."""
+        """Flush the volume and rename it to its final name.
+
+        Slices that were never assigned are zero, with a warning.
+        """
         if not self._abandon.alive:
             return
         try:
@@ -148,7 +191,8 @@ def _convert(xp: Any, values: Array, dtype: np.dtype) -> Array:
         own = np.iinfo(values.dtype)
         return xp.clip(values, max(low, own.min), min(high, own.max)).astype(dtype, order="C")
     wide = xp.nan_to_num(values.astype(np.float64))
-    # The largest 64-bit integers are not floats, so stay just under, and set them afterwards.
+    # float64 cannot represent the largest 64-bit integers, so clip just below and set them
+    # afterwards.
     result = xp.clip(wide, low, np.nextafter(float(high + 1), 0)).astype(dtype, order="C")
     result[wide >= float(high)] = high
     return result

@@ -1,4 +1,4 @@
-"""The journal beside `OUT.partial`: which of its slices are durable."""
+"""`OUT.journal`: records which slices of `OUT.partial` are safely on disk, for resuming."""
 
 import json
 import uuid
@@ -15,12 +15,16 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Journal:
-    """`id` is also in the partial's record. `state` is whatever else the job keeps, as JSON."""
+    """The progress of one job.
+
+    `id` is also stored in the partial output's record, which ties the two together. `state` is any
+    other JSON that the job needs in order to resume.
+    """
 
     path: Path
     state: dict[str, Any]
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    # Places in the output, in order, neither touching nor overlapping.
+    # The finished slices, as sorted ranges that neither touch nor overlap.
     done: list[range] = field(default_factory=list)
 
     @classmethod
@@ -52,6 +56,7 @@ class Journal:
         self.done = merged
 
     def missing(self, count: int) -> list[range]:
+        """The ranges of the first `count` slices that are not done."""
         starts = [0, *(span.stop for span in self.done)]
         stops = [*(span.start for span in self.done), count]
         return [range(a, b) for a, b in zip(starts, stops, strict=True) if a < b]

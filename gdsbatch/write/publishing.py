@@ -1,4 +1,4 @@
-"""An output's life: checked, built under `OUT.partial`, and renamed only when it is whole."""
+"""An output is checked, written as `OUT.partial`, and renamed to `OUT` only when it is complete."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from typing import Any
 
 from gdsbatch.formats.volumes import format_for
 from gdsbatch.formats.volumes.base import Description, SliceMap
-from gdsbatch.runtime.cache_folder import give_way, held_beside
+from gdsbatch.runtime.cache_folder import evict_for_output, evictable_bytes
 from gdsbatch.runtime.durable import DRAFT, TEMPORARY, sync
 from gdsbatch.runtime.errors import InputError, StorageError, reported_as
 from gdsbatch.runtime.locks import Lock, Permit, revoke
@@ -17,12 +17,16 @@ from gdsbatch.runtime.mounts import free_space, nearest_existing
 from gdsbatch.runtime.sizes import format_size
 from gdsbatch.write.journal import Journal
 
-# How long a write by another process may take before that process is taken to be frozen.
+# A worker whose write takes longer than this is assumed to be frozen.
 FROZEN_SECONDS = 5.0
 
 
 class PendingOutput:
-    """Making one checks the path, and changes nothing. `inputs` are files that must survive."""
+    """An output that is being written, with its lock, journal and lease files.
+
+    The usual order is `take`, `create` or `reopen`, writing, and then `publish`, `release` or
+    `discard`. The constructor only checks the path: it must not replace any of `inputs`.
+    """
 
     def __init__(
         self,
@@ -39,9 +43,15 @@ class PendingOutput:
                 f"{self.path} is a mount point or holds the working folder, so it cannot be "
                 "replaced; name a new folder inside it"
             )
-        self.partial, self.journal_path = self._beside(".partial"), self._beside(".journal")
-        self._replaced, self._permit_path = self._beside(".replaced"), self._beside(".workers")
-        self._lock = Lock(self._beside(".lock"))
+        self.partial, self.journal_path = (
+            self._with_suffix(".partial"),
+            self._with_suffix(".journal"),
+        )
+        self._replaced, self._permit_path = (
+            self._with_suffix(".replaced"),
+            self._with_suffix(".workers"),
+        )
+        self._lock = Lock(self._with_suffix(".lock"))
         self._overwrite = overwrite
         with reported_as(InputError, f"write {self.path}"):
             for place in filter(Path.exists, (self.path, self.partial)):
@@ -51,16 +61,19 @@ class PendingOutput:
                             f"{path} would replace the input {source}; choose another `output=`"
                         )
 
-    def _beside(self, suffix: str) -> Path:
+    def _with_suffix(self, suffix: str) -> Path:
         return self.path.with_name(self.path.name + suffix)
 
     def record(self) -> dict[str, Any] | None:
-        """The record of the published output, if there is one that this program wrote."""
+        """The metadata of the finished output, if it exists and this program wrote it."""
         with reported_as(InputError, f"read {self.path}"):
             return self._format.read_record(self.path)
 
     def check_replaceable(self, part: range | None = None) -> None:
-        """`part` is the slices to be written, if they are a selection from a larger volume."""
+        """Raise `InputError` if something is at the path that must not be replaced.
+
+        `part` is the slices to be written, if they are a selection from a larger volume.
+        """
         if not self.path.exists():
             return
         if self.path.is_dir() != self._format.is_folder:
@@ -89,27 +102,27 @@ class PendingOutput:
         if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
             raise InputError(f"cannot write {self.path}: no permission to create files in {folder}")
         held = (file.stat().st_blocks * 512 for file in _with_contents(self.partial))
-        if needed > (free := free_space(folder) + sum(held) + held_beside(self.partial)):
+        if needed > (free := free_space(folder) + sum(held) + evictable_bytes(self.partial)):
             raise InputError(
                 f"{self.path} needs {format_size(needed)}, but its disk has only "
                 f"{format_size(free)} free"
             )
 
     def take(self) -> None:
-        """Hold the output for this process, and mend what a killed one left half done."""
+        """Lock the output for this process, and repair what a killed process left half done."""
         with reported_as(InputError, f"write {self.path}"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if not self._lock.take():
                 raise InputError(f"another job is writing {self.path}")
             try:
                 self._finish_interrupted_swap()
-                self._shut_out_workers()
+                self._revoke_workers()
             except BaseException:
                 self.release()
                 raise
 
     def release(self) -> None:
-        """Let go, leaving any partial and journal for the next job."""
+        """Unlock the output, keeping any partial output and journal so that a job can resume."""
         if self._lock.is_held:
             with suppress(OSError):
                 if self._permit_path.exists() and revoke(self._permit_path, 0.3):
@@ -117,11 +130,11 @@ class PendingOutput:
             self._lock.release()
 
     def create(self, volume: Description) -> SliceMap:
-        """Lay out `OUT.partial`, in place of any that is there."""
+        """Create an empty `OUT.partial`, replacing any old one, and return where its slices go."""
         self.check_space(volume)
         with reported_as(InputError, f"write {self.path}"):
             self._remove_partial()
-            give_way(self.partial, self.space(volume))
+            evict_for_output(self.partial, self.space(volume))
             self._format.lay_out(self.partial, volume)
             sync(self.partial)
             return self._format.places(self.partial, volume)
@@ -131,7 +144,7 @@ class PendingOutput:
             return (self._format.read_record(self.partial) or {}).get("id") == journal.id
 
     def reopen(self, volume: Description, journal: Journal) -> SliceMap | None:
-        """The map of the journal's partial, or None if a part of it has gone since."""
+        """Where the slices of an existing `OUT.partial` go, or None if finished ones are gone."""
         self.check_space(volume)
         with suppress(OSError, LookupError):
             places = self._format.places(self.partial, volume)
@@ -141,20 +154,23 @@ class PendingOutput:
         return None
 
     def permit(self) -> Permit:
-        """Leave for other processes to write to the partial, until it is published or released."""
+        """Issue a lease for workers to write. `publish` and `release` revoke it."""
         with reported_as(StorageError, f"write {self._permit_path}"):
             return Permit.issue(self._permit_path)
 
     def publish(self, amended: Description | None = None) -> None:
-        """Give the flushed partial its name, and let go. If that fails, the partial is kept."""
+        """Rename the flushed `OUT.partial` to `OUT` and unlock. On failure the partial is kept.
+
+        `amended` replaces the metadata first, with values that were known only at the end.
+        """
         try:
             with reported_as(StorageError, f"rename the finished {self.partial} to {self.path}"):
                 try:
                     self.check_replaceable()
                 except InputError as error:
                     raise StorageError(f"{error}. The new volume is in {self.partial}") from error
-                self._shut_out_workers()
-                # What a killed writer of compressed slices had begun.
+                self._revoke_workers()
+                # Remove the temporary files that a killed writer of compressed slices left.
                 for path in self.partial.glob(f"*/*{TEMPORARY}"):
                     if DRAFT.search(path.name):
                         path.unlink(missing_ok=True)
@@ -169,7 +185,7 @@ class PendingOutput:
             self.release()
 
     def tidy(self) -> None:
-        """What follows the rename. The journal goes only once the new name is durable."""
+        """Clean up after the rename. The journal is removed only once the new name is durable."""
         sync(self.path.parent)
         self._finish_interrupted_swap()
         self._remove_partial()
@@ -183,12 +199,12 @@ class PendingOutput:
     def _remove_partial(self) -> None:
         if self.partial.is_dir():
             self._own_contents(self.partial)
-        # The journal goes first, since it vouches for the partial.
-        for path in (self.journal_path, self._beside(".journal" + TEMPORARY), self.partial):
+        # Remove the journal first, so that it never lists slices that no longer exist.
+        for path in (self.journal_path, self._with_suffix(".journal" + TEMPORARY), self.partial):
             self._remove(path)
 
     def _own_contents(self, folder: Path) -> list[Path]:
-        """All that a folder holds, which must be this program's."""
+        """Everything in a folder. Raises `InputError` if this program did not write all of it."""
         ours, contents = self._format.own_names(self._format.read_record(folder)), []
         for path in folder.rglob("*"):
             if DRAFT.sub("", str(path.relative_to(folder))) not in ours:
@@ -204,7 +220,7 @@ class PendingOutput:
         if not path.is_dir() or path.is_symlink():
             path.unlink(missing_ok=True)
             return
-        # The record goes last, so that what an interruption leaves is still known to be ours.
+        # Remove the record last: after an interruption, it still identifies the rest as ours.
         contents = self._own_contents(path)
         for each in sorted(contents, key=lambda each: (-len(each.parts), each.suffix == ".json")):
             each.rmdir() if each.is_dir() else each.unlink()
@@ -219,12 +235,16 @@ class PendingOutput:
             else:
                 self._replaced.rename(self.path)
 
-    def _shut_out_workers(self) -> None:
-        """One that is frozen in a write may wake at any time, so leave it the files it has open."""
+    def _revoke_workers(self) -> None:
+        """Revoke the workers' lease.
+
+        A worker that is frozen in a write may continue at any time. So if one is, replace each file
+        with a copy, and its late write goes to the old, unlinked file.
+        """
         if not self._permit_path.exists():
             return
         if not revoke(self._permit_path, FROZEN_SECONDS):
-            copy = self._beside(".partial" + TEMPORARY)
+            copy = self._with_suffix(".partial" + TEMPORARY)
             for file in filter(Path.is_file, _with_contents(self.partial)):
                 shutil.copyfile(file, copy)
                 sync(copy)

@@ -6,7 +6,7 @@ from gdsbatch.runtime.device import Array, device_of
 
 
 def halve(slices: Array) -> Array:
-    """The mean of each 2 x 2 pixels of (slices, y, x). An odd edge has means of fewer."""
+    """The mean of each 2 x 2 pixels of (slices, y, x). At an odd edge, of the pixels that exist."""
     xp, (count, height, width) = device_of(slices).xp, slices.shape
     shape = count, (height + 1) // 2, (width + 1) // 2
     total = xp.zeros(shape, np.promote_types(slices.dtype, np.float32))

@@ -14,7 +14,7 @@ class DecodeError(Exception):
 
 
 def decode(data: np.ndarray, filters: tuple[Filter, ...], skipped: int, size: int) -> np.ndarray:
-    """Undo `filters`, but for those whose bit is set in `skipped`. It must come to `size` bytes."""
+    """Undo `filters`, except those whose bit is set in `skipped`, giving exactly `size` bytes."""
     for number, undo in reversed(list(enumerate(filters))):
         if not skipped >> number & 1:
             try:

@@ -1,5 +1,13 @@
-// Finds, decodes and encodes bitshuffle-LZ4 blocks. Stored bytes may be anything: every length is
-// checked before it is used, and every loop uses up input.
+// Finds (`walk`), decodes (`decode`) and encodes (`encode`) bitshuffle-LZ4 blocks.
+//
+// Memory: an HDF5 chunk is a 12-byte header and then blocks, each a 4-byte big-endian length and
+// that many bytes of LZ4. Decompressed, a block is bit planes, which are transposed into elements.
+// `encode` writes the same planes in Blosc's framing. Each kernel describes its own int64 table.
+//
+// Threads: `walk` has one thread for each run of blocks, since lengths must be followed in order.
+// `decode` and `encode` have one warp for each block, which they hold in shared memory.
+//
+// The input may be corrupt: every length is checked before use, and every loop consumes input.
 
 typedef unsigned char byte;
 typedef unsigned long long word;

@@ -21,7 +21,7 @@ LENGTH = 4
 
 @dataclass(frozen=True)
 class Bitshuffle:
-    """Elements of `item` bytes, in blocks of `block` bytes, compressed by `inside`."""
+    """Elements of `item` bytes, in blocks of `block` bytes, compressed by the codec `inside`."""
 
     item: int
     block: int
@@ -29,11 +29,11 @@ class Bitshuffle:
 
     @classmethod
     def of(cls, item: int, elements: int, inside: str | None) -> "Bitshuffle":
-        """With no number of elements, a block is about 8 KiB."""
+        """From the filter's parameters. If `elements` is 0, a block is about 8 KiB."""
         return cls(item, item * (elements or max(8192 // item // 8 * 8, 128)), inside)
 
     def with_header(self, header: np.ndarray) -> "Bitshuffle":
-        """With the block size that a chunk's header gives, if that is a possible one."""
+        """A copy with the block size from a chunk's header, if that size is valid."""
         block = HEADER.unpack(header.data)[1]
         return replace(self, block=block) if block and block % (8 * self.item) == 0 else self
 
@@ -66,16 +66,16 @@ class Bitshuffle:
             raise ValueError(f"a block does not decode to {len(block)} bytes")
 
     def expand_run(self, stored: np.ndarray, blocks: np.ndarray) -> None:
-        """Decompress LZ4 blocks, with their lengths. HDF5's LZ4 filter frames them alike."""
+        """Decompress consecutive LZ4 blocks in one call. HDF5's LZ4 filter has the same framing."""
         framed = b"".join([HEADER.pack(len(blocks), self.block), stored.data])
         if len(imagecodecs.lz4h5_decode(framed, out=blocks)) != len(blocks):
             raise ValueError(f"some blocks do not decode to {len(blocks)} bytes")
 
     def unshuffle(self, blocks: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """Whole blocks, or the last ones of a chunk with what is left over."""
+        """Undo the bit transpose of whole blocks, or of a chunk's last blocks and leftover."""
         out = np.empty_like(blocks) if out is None else out
         elements = min(self.block, max(len(blocks), self.item * 8)) // self.item
-        # Given an array rather than its memory, it would take that array's element size.
+        # Pass memoryviews: for an array, imagecodecs would use the array's own element size.
         imagecodecs.bitshuffle_decode(
             blocks.data, itemsize=self.item, blocksize=elements // 8 * 8, out=out.data
         )

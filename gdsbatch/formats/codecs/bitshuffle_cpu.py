@@ -1,4 +1,4 @@
-"""The CPU twin of `walk` in bitshuffle.cu. On the CPU, imagecodecs decodes the blocks."""
+"""The CPU version of `walk` in bitshuffle.cu. On the CPU, imagecodecs decodes the blocks."""
 
 import numba
 import numpy as np

@@ -1,6 +1,6 @@
 """Finding and decoding staged bitshuffle-LZ4 blocks, on the device that holds them.
 
-kernels/bitshuffle.cu describes the tables.
+bitshuffle.cu describes the tables.
 """
 
 import itertools
@@ -23,7 +23,7 @@ _WARP = 32
 
 
 def walk_blocks(framing: Framing, buffer: Buffer, pieces: np.ndarray, entries: int) -> np.ndarray:
-    """The places of the pieces' blocks in the buffer, and -1 for those not reached."""
+    """The position in the buffer of each block of the `pieces`, or -1 where it was not reached."""
     xp = buffer.device.xp
     places = xp.full(entries, -1, np.int64)
     arrays = {"staged": buffer.array, "pieces": xp.asarray(pieces), "places": places}
@@ -37,12 +37,12 @@ def walk_blocks(framing: Framing, buffer: Buffer, pieces: np.ndarray, entries: i
 
 
 def decode_blocks(framing: Framing, buffer: Buffer, blocks: np.ndarray) -> bool:
-    """Decode blocks into `buffer.spare`. False if any is damaged."""
+    """Decode blocks into `buffer.scratch`. False if any is damaged."""
     if not buffer.device.is_gpu:
         return _decode_on_host(framing, buffer, blocks)
     xp = buffer.device.xp
     failed = xp.zeros(1, np.int32)
-    arrays = {"staged": buffer.array, "blocks": xp.asarray(blocks), "decoded": buffer.spare}
+    arrays = {"staged": buffer.array, "blocks": xp.asarray(blocks), "decoded": buffer.scratch}
     sizes = {"item_size": framing.codec.item, "block": framing.block}
     shared = framing.block + round_up(framing.longest, 8)
     _DECODE.launch((len(blocks),), (_WARP,), shared, **arrays, **sizes, failed=failed)
@@ -50,18 +50,18 @@ def decode_blocks(framing: Framing, buffer: Buffer, blocks: np.ndarray) -> bool:
 
 
 def _decode_on_host(framing: Framing, buffer: Buffer, blocks: np.ndarray) -> bool:
-    """Neighbouring blocks go to the library together, since a call costs more than a block."""
+    """Adjacent blocks are decoded in one call, since a call costs more than decoding a block."""
     codec, stored = framing.codec, buffer.array
     source, length, target, size = blocks.T
     after, body = source + length, size - size % (8 * codec.item)
-    # In a run, a block that is as long as its decoded self would be taken for a raw one.
+    # In a run, a block whose compressed and decoded sizes are equal would be mistaken for raw data.
     is_alone = length == body
     is_apart = (source[1:] != after[:-1] + LENGTH) | is_alone[1:] | is_alone[:-1]
     is_apart |= size[:-1] != framing.block
     edges = [0, *(1 + np.flatnonzero(is_apart)).tolist(), len(blocks)]
     for first, stop in itertools.pairwise(edges):
         last = stop - 1
-        out = buffer.spare[target[first] : target[last] + size[last]]
+        out = buffer.scratch[target[first] : target[last] + size[last]]
         shuffled, leftover = np.empty_like(out), size[last] - body[last]
         planes = shuffled[: len(out) - leftover]
         try:

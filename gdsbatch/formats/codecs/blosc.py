@@ -23,18 +23,18 @@ _ENCODE = Kernel(__file__, "bitshuffle.cu", "encode")
 
 
 def stated_length(header: bytes | memoryview) -> int:
-    """The length of a chunk that begins like this."""
+    """The length of a chunk according to its header."""
     return max(int.from_bytes(header[12:HEADER], "little"), HEADER)
 
 
 def check_length(chunk: np.ndarray) -> None:
-    """Blosc believes its header, and would read past the end of a chunk that is shorter."""
+    """Blosc trusts the header, and would read past the end of a truncated chunk."""
     if stated_length(chunk.data) > len(chunk):
         raise ValueError("it is shorter than its Blosc header says")
 
 
 def settings(dtype: np.dtype) -> dict[str, Any]:
-    """As Zarr names them.
+    """The Blosc settings for a type, with Zarr's names for them.
 
     Only the top bits of a noisy voxel compress, and LZ4 finds those fastest once they are shuffled
     together. Single bytes gain much more from Zstd's entropy coding.
@@ -45,7 +45,7 @@ def settings(dtype: np.dtype) -> dict[str, Any]:
 
 
 def encode(values: np.ndarray, out: np.ndarray) -> int:
-    """Compress values into `out`, which has `HEADER` bytes more, and return the length."""
+    """Compress values into `out`, which is `HEADER` bytes larger, and return the length."""
     chosen = settings(values.dtype)
     encoded = imagecodecs.blosc_encode(
         values.view(f"u{values.itemsize}"),
@@ -59,7 +59,7 @@ def encode(values: np.ndarray, out: np.ndarray) -> int:
 
 
 def encode_on_gpu(values: Array) -> Array | None:
-    """The chunk, on the GPU. None for values that take Zstd, or that would grow."""
+    """The encoded chunk in GPU memory. None if the type needs Zstd, or the data would grow."""
     if settings(values.dtype)["cname"] != "lz4":
         return None
     xp, total, blocks = device_of(values).xp, values.nbytes, blocks_for(values.nbytes, _BLOCK)

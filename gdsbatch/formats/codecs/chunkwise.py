@@ -1,4 +1,4 @@
-"""Decoding staged gzip and LZ4 chunks on the GPU, with kernels/expand.cu."""
+"""Decoding whole gzip and LZ4 chunks on the GPU, with expand.cu."""
 
 from dataclasses import dataclass
 
@@ -22,11 +22,11 @@ class ChunkKernel:
     item: int
 
     def decode(self, buffer: Buffer, places: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Decode chunks one after another into `buffer.spare`, and say which came out right."""
+        """Decode chunks end to end into `buffer.scratch`. Returns whether each one succeeded."""
         device = buffer.device
         is_sound = device.xp.empty(len(places), bool)
         chunks = device.put(np.column_stack([places, lengths]))
-        arrays = {"staged": buffer.array, "chunks": chunks, "decoded": buffer.spare}
+        arrays = {"staged": buffer.array, "chunks": chunks, "decoded": buffer.scratch}
         codec = {"is_lz4": int(self.is_lz4), "size": self.size, "item": self.item}
         # A chunk occupies one multiprocessor for milliseconds, so other buffers must not wait.
         with device.aside():

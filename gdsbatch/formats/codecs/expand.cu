@@ -1,11 +1,16 @@
-// Decodes whole chunks of HDF5's gzip and LZ4 filters, one to each block of threads. The stored
-// bytes may be anything: every length is checked before it is used, and the work is bounded.
+// Decodes whole chunks of HDF5's gzip and LZ4 filters, and undoes the byte shuffle if there is one.
 //
-// Both formats are a stream of tokens, each of some literals and a copy of earlier output. Where a
-// token begins is known only from the one before, but a reader that starts in the wrong place soon
-// falls into step. So in each round every thread reads its own stretch from a guessed start, and
-// reads it again from where its neighbour really ended, until no start moves. The threads then note
-// where each byte of a tile comes from, follow those notes together, and write the tile.
+// Memory: the compressed chunks lie anywhere in a staging buffer, and an int64 table gives each
+// one's position and length. The decoded chunks, all of one size, are written end to end.
+//
+// Threads: one thread block decodes one chunk. Both formats are a stream of tokens, each of some
+// literals and a copy of earlier output. A token's start is known only from the token before, but
+// a parser that starts at a wrong position soon synchronises with the true tokens. So in each round
+// every thread parses its own range from a guessed start, and parses it again from where the
+// previous thread really ended, until no start changes. The threads then record the source of each
+// byte of an output tile in shared memory, resolve those references in parallel, and write it.
+//
+// The input may be corrupt: every length is checked before use, and the work is bounded.
 
 typedef unsigned char byte;
 typedef unsigned long long word;

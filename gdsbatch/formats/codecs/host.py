@@ -22,9 +22,10 @@ class Decompress:
     def __call__(self, data: np.ndarray, size: int) -> np.ndarray:
         if self.name == "blosc":
             blosc.check_length(data)
-        # The bound stops a chunk that would grow without end, and leaves room for other filters.
+        # Bound the output against a decompression bomb, with some room for other filters' overhead.
         room = size + size // 8 + 1024
-        # LZ4 tells a last block that is stored raw by the room that is left for it.
+        # This decoder recognises an uncompressed last block by the remaining output size, so be
+        # exact.
         if self.name == "lz4h5":
             room = min(int.from_bytes(data[:8].data), room)
         decode = getattr(imagecodecs, f"{self.name}_decode")

@@ -1,4 +1,4 @@
-"""Output formats. Each lays out empty files, and says where every slice's bytes belong."""
+"""Output formats. Each creates empty files, and says where every slice's bytes belong."""
 
 import os
 from pathlib import Path

@@ -36,6 +36,7 @@ class Description:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def record(self) -> dict[str, Any]:
+        """The metadata stored in the output, which also marks it as written by this program."""
         return {
             "format_version": FORMAT_VERSION,
             "program": "gdsbatch",
@@ -48,10 +49,11 @@ class Description:
 
 @dataclass(frozen=True)
 class SliceMap:
-    """Where slices go. It is picklable, so that other processes can attach to an output.
+    """Where slices go. It is picklable, so that other processes can write to the output.
 
-    Slot s holds `header` and then `slices_per_slot` slices, at `offsets[s]` of file
-    `paths[files[s]]`. A `padded` slot is aligned, and owns the rest of its last block.
+    A slot is a contiguous region of a file. Slot s holds `header` and then `slices_per_slot`
+    slices, at `offsets[s]` of `paths[files[s]]`. A `padded` slot is aligned, and the rest of its
+    last block is unused, so it can be written in whole blocks.
     """
 
     shape: tuple[int, ...]
@@ -76,7 +78,7 @@ class SliceMap:
 
 
 class Format:
-    """A format in one file. `path` is the output's, or its partial's."""
+    """An output format: one file, or a folder if `is_folder`. `path` is `OUT` or `OUT.partial`."""
 
     is_folder = False
 
@@ -89,7 +91,7 @@ class Format:
         raise NotImplementedError
 
     def places(self, path: Path, volume: Description) -> SliceMap:
-        """The map of an output that has been laid out."""
+        """Where the slices go, in an output that `lay_out` has created."""
         raise NotImplementedError
 
     def holds(self, places: SliceMap, indices: Iterable[int]) -> bool:
@@ -107,11 +109,11 @@ class Format:
         raise NotImplementedError
 
     def amend(self, path: Path, volume: Description) -> None:
-        """Bring the record's numbers up to date, durably."""
+        """Update the record's numbers in place, durably."""
         raise NotImplementedError
 
     def own_names(self, record: dict[str, Any] | None) -> set[str]:
-        """What this program writes in such a folder, as relative paths."""
+        """The relative paths that this program writes in a folder with this record."""
         return set()
 
 
@@ -146,6 +148,6 @@ def one_slot(path: Path, volume: Description, offset: int) -> SliceMap:
 def file_per_slice(
     paths: Iterable[Path], shape: tuple[int, ...], dtype: np.dtype, header: bytes = b""
 ) -> SliceMap:
-    """A file with a header may be longer than its slice, so it is padded."""
+    """The map of one file for each slice. Files with a header are padded to whole blocks."""
     files = np.arange(shape[0])
     return SliceMap(shape, dtype, tuple(paths), files, 0 * files, 1, bool(header), header)

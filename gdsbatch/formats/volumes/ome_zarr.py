@@ -66,7 +66,7 @@ class OmeZarrFormat(Format):
 
     def lay_out(self, path: Path, volume: Description) -> None:
         path.mkdir()
-        # The record comes first: it is what shows that the other files are this program's.
+        # Write the record first: it identifies the other files as this program's.
         self.amend(path, volume)
         codec: Any = {"name": "blosc", "configuration": blosc.settings(volume.dtype)}
         for number, level in enumerate(self.places(path, volume).levels()):
@@ -114,12 +114,12 @@ class OmeZarrFormat(Format):
 
 
 class BloscZarrFormat(OmeZarrFormat):
-    """A chunk's file exists only once it is whole."""
+    """Compressed OME-Zarr. A chunk's file exists only once it is complete."""
 
     is_compressed = True
 
     def space(self, volume: Description) -> int:
-        """What it takes at worst, when nothing in it compresses."""
+        """The worst-case size, when nothing compresses."""
         plain = super().space(volume)
         if volume.slice_bytes > blosc.LARGEST:
             raise InputError(

@@ -26,7 +26,7 @@ def slice_names(first: int, count: int) -> list[str]:
 
 
 class _Head(io.BytesIO):
-    """A file that forgets what lies past its first block."""
+    """An in-memory file that discards whatever is written past its first block."""
 
     def write(self, data: Any) -> int:
         if self.tell() < BLOCK:
@@ -68,7 +68,7 @@ class TiffFolderFormat(Format):
 
     def lay_out(self, path: Path, volume: Description) -> None:
         path.mkdir()
-        # The record comes first: it is what shows that the other files are this program's.
+        # Write the record first: it identifies the other files as this program's.
         self.amend(path, volume)
         for each in self.places(path, volume).paths:
             reserve(each, BLOCK + round_up(volume.slice_bytes))

@@ -1,1 +1,1 @@
-"""Caches of decoded data. Any part may vanish at any time; the source is then read instead."""
+"""Caches of decoded data. If any part is removed or fails, the source is read instead."""

@@ -13,22 +13,27 @@ from gdsbatch.runtime.cache_settings import memory_limit
 from gdsbatch.runtime.device import Array, Device, to_numpy
 from gdsbatch.runtime.lru import LruCache
 
-# A stream is small if it has at most so many keys, and takes at most this share of the limit.
+# A stream is cached only if it has at most this many keys, and takes under 1/_SHARE of the limit.
 _MOST_KEYS, _SHARE = 1024, 4
-# About what an entry takes besides its values.
-_BOOKKEEPING = 1024
+# The approximate bytes that an entry takes besides its values.
+_ENTRY_OVERHEAD = 1024
 
 Read = Callable[[Iterable[Selection]], Generator[Array, None, None]]
 
 
 class Recent:
+    """An LRU cache of results, keyed by the array's identity and the selection."""
+
     def __init__(self) -> None:
         self._kept: LruCache[np.ndarray] = LruCache()
 
     def stream(
         self, layout: Layout, device: Device, selections: Iterable[Selection], read: Read
     ) -> Generator[Array, None, None]:
-        """What `read` yields. A long stream passes by, so that it pushes nothing out."""
+        """Yield each selection from the cache, or else from `read`.
+
+        A long stream bypasses the cache, so that it does not evict everything else.
+        """
         limit, selections, head, nbytes = memory_limit(), iter(selections), [], 0
         for selection in selections:
             head.append(selection)
@@ -50,7 +55,7 @@ class Recent:
 
     def _keep(self, key: tuple[Hashable, ...], array: Array, limit: int) -> Array:
         values = array.copy() if isinstance(array, np.ndarray) else to_numpy(array)
-        size = values.nbytes + _BOOKKEEPING + len(repr(key))
+        size = values.nbytes + _ENTRY_OVERHEAD + len(repr(key))
         self._kept.put(key, values, limit=limit, size=size)
         return array
 

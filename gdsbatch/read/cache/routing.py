@@ -1,4 +1,4 @@
-"""Choosing, window by window, between an array's compressed chunks and their decoded tiles."""
+"""Choosing, for each window, between the compressed source and decoded tiles in the disk cache."""
 
 import itertools
 from collections import deque
@@ -19,18 +19,22 @@ from gdsbatch.runtime.device import Array
 from gdsbatch.runtime.errors import Error, StorageError, cause
 from gdsbatch.runtime.sizes import MIB
 
-# Smaller files are soon decoded again, so they are cached only for a stream that would do so.
+# Smaller files decode quickly, so they are cached only if one stream would decode a chunk twice.
 _WORTH_KEEPING = 16 * MIB
 
 
 class Router:
-    """One stream of an array whose chunks are decoded whole. `warn` hears if the cache fails it."""
+    """Reads one stream of an array whose chunks must be decoded whole.
+
+    Consecutive windows that the same set of tiles can serve form a run. If the cache fails, `warn`
+    is called once and the rest comes from the source.
+    """
 
     def __init__(self, source: Streamer, warn: Callable[[str], None]) -> None:
         self._source, self._warn = source, warn
         self._is_usable = disk_limit() > 0 and bool(source.layout.shape)
         self._tiles = Tiles.existing(source) if self._is_usable else None
-        # The tiles of the current run of windows, and how many such runs there have been.
+        # The tiles that serve the current run, and that run's number.
         self._ready: set[int] = set()
         self._runs = 0
 
@@ -49,21 +53,21 @@ class Router:
         source, tiles, first = self._source, self._tiles, next(windows)
         assert tiles
         self._ready |= tiles.stored().keys()
-        yield from tiles.windows_to_fill(tiles.under(first) - self._ready)
-        self._ready |= tiles.under(first)
+        yield from tiles.windows_to_fill(tiles.covering(first) - self._ready)
+        self._ready |= tiles.covering(first)
         tiled = tiles.layout(dict.fromkeys(self._ready, source.layout.files[0]))
-        yield from source.windows_as_if(tiled, _selections([first], windows))
+        yield from source.windows_for_layout(tiled, _selections([first], windows))
 
     def _run_of(self, window: Window) -> int:
-        """0 for a window to read from the source. Others begin a run if they need more tiles."""
+        """The window's run number, or 0 to read the source. Needing more tiles starts a run."""
         if not self._is_usable or not any(slab.box_count for slab in window.slabs):
             return 0
         is_wasteful = self._is_wasteful(window)
         if is_wasteful and not self._tiles:
-            self._tiles = Tiles.suiting(self._source, window)
+            self._tiles = Tiles.for_window(self._source, window)
         if not self._tiles:
             return 0
-        wanted = self._tiles.under(window)
+        wanted = self._tiles.covering(window)
         if wanted <= self._ready:
             return self._runs
         if not wanted <= self._tiles.stored().keys() and not (
@@ -74,7 +78,7 @@ class Router:
         return self._runs
 
     def _is_wasteful(self, window: Window) -> bool:
-        """Whether most of what it decodes is of no use to it, but may be to a later read."""
+        """Whether the window would discard most of what it decodes, which a later read may need."""
         layout = self._source.layout
         extents = np.unique(column_of(window.slabs, "extent"))
         if 2 * window.nbytes >= len(extents) * layout.chunk_bytes:
@@ -87,10 +91,10 @@ class Router:
         try:
             self._tiles.check_can_fill(len(wanted))
         except StorageError as error:
-            self._give_up(error)
+            self._stop_using_cache(error)
         return self._is_usable
 
-    def _give_up(self, error: Exception) -> None:
+    def _stop_using_cache(self, error: Exception) -> None:
         self._is_usable = False
         self._warn(
             f"the cache in {disk_folder()} is not used for {self._source.layout.name}, so its "
@@ -102,48 +106,48 @@ class Router:
     ) -> Generator[Array, None, Iterator[Window]]:
         """Yield the run's arrays, and return the windows that the cache failed to serve."""
         assert self._tiles
-        source, owed = self._source, deque(_selections([first]))
-        # A key's own error, met while looking ahead, is not the cache's.
-        faults: list[Exception] = []
+        source, unserved = self._source, deque(_selections([first]))
+        # An error from a later key, raised while reading ahead, must not be blamed on the cache.
+        key_errors: list[Exception] = []
 
         def wanted() -> Iterator[Selection]:
-            yield from list(owed)
+            yield from list(unserved)
             try:
                 for window in others:
-                    owed.extend(_selections([window]))
+                    unserved.extend(_selections([window]))
                     yield from _selections([window])
             except Exception as error:
-                faults.append(error)
+                key_errors.append(error)
                 raise
 
-        def paid(array: Array) -> Array:
+        def mark_served(array: Array) -> Array:
             source.fetcher.check_open()
-            owed.popleft()
+            unserved.popleft()
             return array
 
         try:
             with self._tiles.entry.in_use():
                 layout = self._filled_for(first)
-                source.fetcher.rest()
+                source.fetcher.free_idle_staging()
                 settings = source.device, source.engine, source.limit, source.fetcher.tally
                 with closing(Streamer(layout, *settings)) as streamer:
-                    yield from map(paid, streamer.stream(wanted()))
+                    yield from map(mark_served, streamer.stream(wanted()))
         except (Error, OSError) as error:
-            if faults:
+            if key_errors:
                 raise
             source.fetcher.check_open()
-            self._give_up(error)
-        return itertools.chain(source.windows(owed), others)
+            self._stop_using_cache(error)
+        return itertools.chain(source.windows(unserved), others)
 
     def _filled_for(self, window: Window) -> Layout:
         tiles = self._tiles
         assert tiles
-        if not tiles.under(window) <= tiles.stored().keys():
+        if not tiles.covering(window) <= tiles.stored().keys():
             with tiles.entry.filling():
-                # The process that was waited for may have chosen tiles of another shape.
+                # Another process may have filled the entry meanwhile, with tiles of another shape.
                 self._tiles = tiles = Tiles.existing(self._source) or tiles
-                tiles.fill(tiles.under(window))
-        if not tiles.under(window) <= (files := tiles.stored()).keys():
+                tiles.fill(tiles.covering(window))
+        if not tiles.covering(window) <= (files := tiles.stored()).keys():
             raise StorageError("its tiles were removed")
         self._ready = set(files)
         return tiles.layout(files)

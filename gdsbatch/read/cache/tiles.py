@@ -1,8 +1,8 @@
-"""An array's decoded copy on disk: a plain file for each tile, which is a block of whole chunks.
+"""An array's decoded copy on disk: one uncompressed file for each tile, a block of whole chunks.
 
-A tile's axes are reordered so that the one which readers cut is outermost. For a scan with a frame
-in each chunk, one detector row of all a tile's views is then one stretch of its file. A file gets
-its name only once it is durable, and that name says how to read it.
+A tile's axes are reordered so that the axis which readers slice is outermost. For a scan with one
+frame in each chunk, one detector row of all the tile's views is then contiguous. A file gets its
+final name only once it is durable, and the name gives the tile's shape and axis order.
 """
 
 import dataclasses
@@ -32,14 +32,15 @@ from gdsbatch.write.writers import attach
 from gdsbatch.write.writers.base import LEAST_STAGING
 
 _LARGEST_TILE = 64 * MIB
-# Filling holds a tile as read and as reordered, one in the writer, and three being read ahead.
+# Tiles in memory while filling: one as read, one reordered, one in the writer, and three read
+# ahead.
 _TILES_HELD = 6
 
 
 def identity(layout: Layout) -> str:
-    """It changes whenever a file of the array does."""
+    """The array's cache key: a hash that changes whenever one of its files does."""
     if "identity" not in layout.memo:
-        # A disk's number differs between the hosts that mount it.
+        # The device number is left out, since it differs between hosts that mount the same disk.
         files = [(str(f.path), f.inode, f.size, f.modified, f.changed) for f in layout.files]
         facts = layout.shape, layout.stored.str, layout.chunks, layout.order, layout.filters
         digest = hashlib.sha256(ascii((files, facts, str(layout.fill))).encode())
@@ -50,12 +51,14 @@ def identity(layout: Layout) -> str:
 
 
 def _places(layout: Layout, window: Window) -> np.ndarray:
-    """Where in the grid the window's chunks are, as (axes, chunks)."""
+    """The grid coordinates of the window's chunks, as (axes, chunks)."""
     chunk = layout.extents.chunk[np.unique(column_of(window.slabs, "extent"))]
     return np.array(np.unravel_index(chunk, layout.grid))
 
 
 class Tiles:
+    """The tiles of one array, each of `shape` elements and stored with axis `outermost` first."""
+
     def __init__(self, source: Streamer, shape: tuple[int, ...], outermost: int) -> None:
         self._source, self._outermost = source, outermost
         self.entry = CachedArray.of(identity(source.layout))
@@ -68,6 +71,7 @@ class Tiles:
 
     @classmethod
     def existing(cls, source: Streamer) -> Self | None:
+        """The tiling that the cache already has for this array, if any."""
         record, chunks = CachedArray.of(identity(source.layout)).record(), source.layout.chunks
         with suppress(KeyError, TypeError, ValueError):
             shape, outermost = tuple(map(int, record["tile"])), int(record["outermost"])
@@ -77,8 +81,8 @@ class Tiles:
         return None
 
     @classmethod
-    def suiting(cls, source: Streamer, window: Window) -> Self:
-        """As large as the memory limit allows, but reaching little beyond what the window does."""
+    def for_window(cls, source: Streamer, window: Window) -> Self:
+        """A new tiling: as large as memory allows, but not much larger than the window."""
         layout, shape = source.layout, list(source.layout.chunks)
         chunks = max(min(_LARGEST_TILE, source.room // _TILES_HELD) // layout.chunk_bytes, 1)
         reach = np.ptp(_places(layout, window), axis=1) + 1
@@ -89,7 +93,7 @@ class Tiles:
         lengths = [axis.length for axis in window.slabs[0].selection.axes]
         return cls(source, tuple(shape), int(np.argmin(np.divide(lengths, layout.chunks))))
 
-    def under(self, window: Window) -> set[int]:
+    def covering(self, window: Window) -> set[int]:
         """The numbers of the tiles that hold a window's chunks."""
         layout = self._source.layout
         places = (
@@ -109,7 +113,7 @@ class Tiles:
         return files
 
     def layout(self, files: dict[int, File]) -> Layout:
-        """The array as these tiles hold it. Any other part of it reads as never written."""
+        """The layout of the array in these tile files. Missing tiles read as unwritten chunks."""
         extents = Extents.of(list(files), 0, self._tiled.chunk_bytes, np.arange(len(files)))
         return dataclasses.replace(self._tiled, files=tuple(files.values()), extents=extents)
 
@@ -130,12 +134,12 @@ class Tiles:
             raise StorageError(f"filling it needs {format_size(needed)} of the memory limit")
 
     def fill(self, wanted: set[int]) -> None:
-        """Decode those of the tiles that are not stored. The caller is `filling` the entry."""
+        """Decode and store those wanted tiles that are missing. Call it inside `filling()`."""
         if not (missing := sorted(wanted - self.stored().keys())):
             return
         self.check_can_fill(len(wanted))
         self._remove_unfinished()
-        # If the entry is removed and begun again, two processes must not share a file.
+        # Use unique names: if the entry is removed and recreated, two processes may be filling it.
         paths, layout = [draft_of(self._path(number)) for number in missing], self._source.layout
         source = "::".join([str(layout.files[0].path), *layout.name.split("::")[1:]])
         record = {"source": source, "tile": self._tiled.chunks, "outermost": self._outermost}

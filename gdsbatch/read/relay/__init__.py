@@ -1,1 +1,1 @@
-"""Reads that kernels ask for themselves, and that the host relays to the storage."""
+"""Reads requested by running GPU kernels. The host relays the requests to the storage."""

@@ -1,8 +1,8 @@
-"""The memory through which kernels and the relay talk, and the relay's side of the protocol.
+"""The shared memory through which kernels send requests to the host, and the host's side of it.
 
-A requester takes a slot, fills in its request, and writes the slot's next turn to `posted`. The
-relay carries it out, and writes that turn plus a status to `answers`. Each side writes into the
-other's memory and reads only its own, so that no waiting crosses the bus.
+A kernel thread claims a slot, fills in its request, and writes the slot's next sequence number (its
+turn) to `posted`. The host reads the data, and writes that number plus a status to `answers`. Each
+side writes to the other's memory and polls only its own, so polling never crosses PCIe.
 """
 
 import enum
@@ -13,15 +13,37 @@ import numpy as np
 
 from gdsbatch.runtime.device import Device, address_of, to_numpy
 
-# A slot's turns go up by `TURN`. In `turns`, which only requesters use, `TAKEN` marks it as held.
+# A slot's sequence number rises by `TURN`, which leaves the low bits for a status. In `turns`,
+# which only kernels use, the `TAKEN` bit marks a slot as claimed.
 TAKEN, TURN = 1, 8
-# The words of `counters`.
+# Indices into `counters`.
 TICKETS, NEXT, WAS_FULL, TIMED_OUT = range(4)
 _GATHERING_SECONDS = 2e-4
 
 
 class Status(enum.IntEnum):
-    """How a request stands. `gdsbatch.cuh` has the same names, and says what each means."""
+    """The state of a kernel's request. `gdsbatch.cuh` has the same names and values.
+
+    Attributes
+    ----------
+    PENDING
+        The bytes have not arrived yet.
+    DONE
+        The bytes are at their destination.
+    BAD_RANGE
+        The range is outside the file, or its destination is outside the kernel's arrays.
+    QUEUE_FULL
+        The queue already had `capacity` requests in flight.
+    TIMED_OUT
+        This request or another had no answer within `timeout`.
+    STOPPED
+        The host stopped serving, after a failed read or an interrupt.
+
+    Examples
+    --------
+    >>> gdsbatch.Status(1)
+    <Status.DONE: 1>
+    """
 
     PENDING = 0
     DONE = 1
@@ -32,6 +54,8 @@ class Status(enum.IntEnum):
 
 
 class Posts(NamedTuple):
+    """Newly posted requests, as arrays with one element for each."""
+
     slot: np.ndarray
     offset: np.ndarray
     size: np.ndarray
@@ -39,7 +63,9 @@ class Posts(NamedTuple):
 
 
 class Board:
-    # What a slot takes of the device's memory, at most.
+    """The request slots and their answers, for `capacity` requests at once."""
+
+    # An upper bound on the device memory for one slot.
     SLOT_BYTES = 40
 
     def __init__(self, device: Device, capacity: int, timeout: float) -> None:
@@ -47,19 +73,19 @@ class Board:
         self.requests = device.shared_bytes(24 * capacity).view(np.int64).reshape(capacity, 3)
         self.posted = device.shared_bytes(4 * capacity).view(np.uint32)
         # After the slots comes one more word, which is set when the relay has stopped.
-        self._given = device.shared_bytes(4 * capacity + 4).view(np.uint32)
+        self._host_answers = device.shared_bytes(4 * capacity + 4).view(np.uint32)
         self.answers = device.xp.empty(capacity + 1, np.uint32)
         self.turns = device.xp.empty(capacity, np.uint32)
         self.counters = device.xp.empty(4, np.uint32)
         self._seen = np.empty(capacity, np.uint32)
 
     def clear(self) -> None:
-        on_host = self.posted, self._given, self._seen
+        on_host = self.posted, self._host_answers, self._seen
         for words in (*on_host, self.answers, self.turns, self.counters):
             words.fill(0)
 
     def argument(self) -> np.ndarray:
-        """A `gdsbatch::Queue`. CuPy passes a NumPy array of one element by value."""
+        """The `gdsbatch::Queue` struct for a kernel. CuPy passes a one-element array by value."""
         arrays = self.requests, self.posted, self.answers, self.turns, self.counters
         fields = [*map(address_of, arrays), self.capacity, round(self.timeout * 1e9)]
         return np.array([(fields,)], [("fields", np.int64, len(fields))])
@@ -67,7 +93,8 @@ class Board:
     def take(self, expected: int) -> Posts:
         """The requests posted since the last call. Each must be answered.
 
-        It waits briefly for the `expected` number, since a round costs more than many requests.
+        It waits briefly for `expected` of them, since serving many costs little more than serving
+        one.
         """
         deadline = time.perf_counter() + _GATHERING_SECONDS
         while len(slots := np.flatnonzero(self.posted != self._seen)) < expected:
@@ -77,20 +104,23 @@ class Board:
         return Posts(slots, *self.requests[slots].T)
 
     def answer(self, slots: np.ndarray, statuses: np.ndarray) -> None:
-        self._given[slots] = self._seen[slots] + statuses
+        self._host_answers[slots] = self._seen[slots] + statuses
         self._publish(slice(slots.min(), slots.max() + 1))
 
     def stop(self) -> None:
-        """End every wait, and refuse what is posted later."""
-        self._given[-1] = 1
+        """Make all waiting and future requests end with `STOPPED`."""
+        self._host_answers[-1] = 1
         self._publish(slice(-1, None))
 
     def _publish(self, part: slice) -> None:
         if self.device.is_gpu:
-            # A copy that runs late takes newer words, which are as true.
-            self.answers[part].set(self._given[part], self.device.xp.cuda.get_current_stream())
+            # The copy is asynchronous. If it runs late it carries newer answers, which are also
+            # valid.
+            self.answers[part].set(
+                self._host_answers[part], self.device.xp.cuda.get_current_stream()
+            )
         else:
-            self.answers[part] = self._given[part]
+            self.answers[part] = self._host_answers[part]
 
     def faults(self) -> tuple[bool, bool]:
         """Whether any requester found the queue full, and whether any gave up waiting."""

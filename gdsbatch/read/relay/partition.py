@@ -1,8 +1,8 @@
-"""Launching a kernel so that it leaves some of the GPU to the kernels that serve it.
+"""Launching a kernel on only part of the GPU, so that its reads can still be delivered.
 
-Blocks that wait for their reads can fill every multiprocessor. The scatter, and even the driver's
-copies within the GPU, would then wait for them in turn. So they run in a green context, which has
-all but the smallest group of multiprocessors.
+Blocks that wait for reads can occupy every multiprocessor. The scatter kernel, and even the
+driver's device copies, would then wait for them: a deadlock. So the user's kernel runs in a CUDA
+green context, which has all but the smallest possible group of multiprocessors.
 """
 
 import functools
@@ -28,6 +28,7 @@ def _checked(returned: tuple[Any, ...]) -> Any:
 
 @functools.cache
 def confined_stream(device: Device) -> Any:
+    """A stream in the device's green context."""
     try:
         card = _checked(cuda.cuDeviceGet(device.index))
         kind = cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM

@@ -1,4 +1,4 @@
-"""The CPU twin of include/gdsbatch.cuh. A kernel is a Python function, which runs in threads."""
+"""The CPU version of include/gdsbatch.cuh. A kernel is a Python function, run in threads."""
 
 import math
 import threading
@@ -13,7 +13,7 @@ import numpy as np
 from gdsbatch.read.relay.board import NEXT, TAKEN, TICKETS, TIMED_OUT, TURN, WAS_FULL, Board, Status
 from gdsbatch.runtime.device import address_of
 
-# As on a GPU, the others begin as these end.
+# As on a GPU, only so many threads run at once, and the rest start as these end.
 _MOST_THREADS = 128
 _WORD = 1 << 32
 
@@ -26,7 +26,7 @@ class Ticket:
 
 
 class Requester:
-    """What a `gdsbatch::Queue` is to a CUDA kernel. A lock stands in for its atomic operations."""
+    """The Python equivalent of `gdsbatch::Queue`. A lock replaces its atomic operations."""
 
     def __init__(self, board: Board) -> None:
         self._board, self._lock = board, threading.Lock()
@@ -35,7 +35,7 @@ class Requester:
         board, counters = self._board, self._board.counters
         if status := self._halted():
             return Ticket(status)
-        # A pointer stands for the bytes that follow it, and only so does an array here.
+        # Only the address is sent, so the array must be contiguous and large enough.
         is_usable = destination.flags.c_contiguous and size <= destination.nbytes
         with self._lock:
             if counters[TICKETS] == board.capacity:
@@ -69,7 +69,7 @@ class Requester:
             waited = time.monotonic() - start
             if waited > self._board.timeout:
                 self._board.counters[TIMED_OUT] = 1
-            # Waiting threads must leave the interpreter to the relay.
+            # Sleep, so that waiting threads do not keep the GIL from the relay.
             time.sleep(min(1e-3 + waited / 4, 0.02))
         return ticket.status
 

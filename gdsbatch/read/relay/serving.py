@@ -1,4 +1,4 @@
-"""`gdsbatch.open_queue`: running kernels, and relaying the reads that they ask for."""
+"""The queue that `gdsbatch.open_queue` returns: it runs a kernel and serves its reads."""
 
 import gc
 import threading
@@ -25,7 +25,23 @@ _IDLE_SECONDS = 20e-6
 
 
 class RequestQueue:
-    """A file that kernels read for themselves. It runs one kernel at a time."""
+    """A file that kernels read from, as `gdsbatch.open_queue` returns it.
+
+    It runs one kernel at a time.
+
+    Attributes
+    ----------
+    device : str
+        Where the kernels run.
+    stats : Counts
+        What has been read so far.
+
+    Examples
+    --------
+    >>> with gdsbatch.open_queue("links.bin") as queue:
+    ...     queue.run(kernel, (4,), (256,), (nodes,))
+    ...     print(queue.stats.requests)
+    """
 
     def __init__(self, file: File, board: Board, fetcher: Fetcher) -> None:
         self._file, self._board, self._fetcher = file, board, fetcher
@@ -55,6 +71,7 @@ class RequestQueue:
         self.close()
 
     def close(self) -> None:
+        """Free the staging memory and close the file."""
         self._close()
 
     def run(
@@ -66,11 +83,32 @@ class RequestQueue:
         *,
         shared_mem: int = 0,
     ) -> None:
-        """Launch a `cupy.RawKernel` with the queue and `arguments`, and serve it until it ends.
+        """Launch a kernel, and serve its requests until it ends.
 
-        It starts after the work on the current stream. On return, all that it posted has been read.
-        Any error that the kernel was shown is also raised here. On the CPU the kernel is a Python
-        function of the queue, the thread's number and `arguments`.
+        It starts after the work on the current stream. On return, every request has been read.
+
+        Parameters
+        ----------
+        kernel : cupy.RawKernel or callable
+            Its first parameter is a `gdsbatch::Queue`. On the CPU it is a Python function of the
+            queue, the thread's number and `arguments`.
+        grid, block : tuple of int
+            The launch shape, as in CuPy.
+        arguments : sequence
+            The kernel's other arguments. Each destination must be inside one of these arrays.
+        shared_mem : int
+            The bytes of dynamic shared memory.
+
+        Raises
+        ------
+        InputError
+            If a request was out of range, or the queue was full.
+        StorageError
+            If a read failed or timed out.
+
+        Examples
+        --------
+        >>> queue.run(kernel, (4,), (256,), (nodes,))
         """
         board, device = self._board, self._board.device
         _check_launch(device, kernel, grid, block)
@@ -78,7 +116,8 @@ class RequestQueue:
             self._fetcher.check_open()
             board.clear()
             device.synchronize()
-            # Freeing GPU memory waits for every kernel, so old garbage must not be found meanwhile.
+            # Freeing GPU memory waits for all kernels, and this kernel waits for us. So keep the
+            # garbage collector from freeing older arrays until it has ended.
             gc.freeze()
             try:
                 launch = (
@@ -94,7 +133,7 @@ class RequestQueue:
     def _relay(
         self, launch: GpuLaunch | ThreadLaunch, arguments: Sequence[Any]
     ) -> InputError | None:
-        """Returns the error for the first request that was refused."""
+        """Serve requests until the kernel ends. Returns the error for the first invalid one."""
         board, refusal, answered = self._board, None, 0
         try:
             arrays = [a for a in arguments if is_fillable(a) and device_of(a) == board.device]
@@ -144,7 +183,7 @@ class RequestQueue:
             )
         if was_full:
             raise InputError(
-                f"a kernel had more than {board.capacity} requests out at once for {path}; "
+                f"a kernel had more than {board.capacity} requests in flight for {path}; "
                 "capacity= sets the number"
             )
         if refusal:
@@ -162,7 +201,7 @@ def _check_launch(device: Device, kernel: Any, grid: Any, block: Any) -> None:
 
 
 def _warm_up(fetcher: Fetcher, file: File) -> None:
-    """Loading a module or registering memory would wait for a running kernel, so it is done now."""
+    """Read once now: loading a module or registering memory would wait for a running kernel."""
     fetcher.warm_up(file)
     byte, first = fetcher.device.xp.empty(1, np.uint8), np.zeros(min(file.size, 1), np.int64)
     fetch_to(fetcher, Requests(first, first, first + 1), first + address_of(byte))

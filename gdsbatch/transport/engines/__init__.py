@@ -22,7 +22,10 @@ ENGINES: dict[str, Callable[[], Engine]] = {
 
 
 def choose_engine(name: str, device: Device, path: Path) -> str:
-    """`auto` is true GDS where the mount has it. Elsewhere the others gain nothing on posix."""
+    """Resolve `auto`: an engine with direct GDS if the mount has it, else posix.
+
+    Without direct GDS, the other engines are no faster than posix.
+    """
     if name == "auto":
         direct = direct_engines(device, path)
         name, why = (direct[0], "GDS is direct") if direct else ("posix", "no direct GDS was found")

@@ -24,7 +24,7 @@ def _call(*arguments: int) -> int:
 
 
 class Context:
-    """One thread's room for `most` reads at once. It lasts as long as the process."""
+    """One thread's AIO context, for up to `most` reads at once. It is never destroyed."""
 
     def __init__(self, most: int) -> None:
         context = ctypes.c_long(0)

@@ -23,8 +23,8 @@ class Buffer:
         self.retired = False
 
     @functools.cached_property
-    def spare(self) -> Array:
-        """As much memory again, to decode into."""
+    def scratch(self) -> Array:
+        """A second allocation of the same size, to decode into."""
         return self.device.aligned_bytes(self.size)
 
 
@@ -49,7 +49,7 @@ class Engine(Protocol):
 
     name: str
     costs: CostModel
-    # The entries in flight that suit fast storage, the most that may be, and the largest entry.
+    # The usual number of entries in flight, the maximum number, and the largest entry in bytes.
     depth: int
     deepest: int
     largest: int
@@ -83,7 +83,7 @@ class Engine(Protocol):
 
 
 def open_direct(path: Path, write: bool) -> int:
-    """A descriptor that bypasses the page cache, or failing that leaves no dirty pages in it."""
+    """Open with O_DIRECT. Where that is unsupported, O_DSYNC at least leaves no dirty pages."""
     mode = os.O_RDWR if write else os.O_RDONLY
     try:
         return os.open(path, mode | os.O_DIRECT)

@@ -1,7 +1,7 @@
 """`preadv` and `pwritev` from a pool of threads, through pinned memory for a GPU's buffer.
 
-A thread's turns at the interpreter cost more than a small read from a local disk does. So such
-reads go in runs: one system call, and one copy to the GPU, for several neighbours in a buffer.
+Taking the GIL costs a thread more than a small read from a local disk does. So such reads are
+grouped into runs: one system call, and one copy to the GPU, for several neighbours in a buffer.
 """
 
 import ctypes
@@ -25,7 +25,7 @@ from gdsbatch.transport.costs import CostModel
 from gdsbatch.transport.engines import aio
 from gdsbatch.transport.engines.base import Buffer, Completion, Engine, Entry, open_direct
 
-# With the extra block, a slice's header does not take a turn of its own.
+# The size of a bounce buffer. The extra block lets a slice's header share a call with its pixels.
 _BOUNCE = 4 * MIB + BLOCK
 _RUN_ENTRIES = 16
 # On another file system, the reads of a run might wait for each other.
@@ -45,18 +45,18 @@ class PosixEngine(Engine):
         self._ended: SimpleQueue[list[Completion]] = SimpleQueue()
         self._threads = self._busy = 0
         # The descriptors whose reads may go in runs.
-        self._quick: set[int] = set()
+        self._groupable: set[int] = set()
 
     def open(self, path: Path, write: bool, aligned: bool) -> int:
         is_direct = aligned and not is_in_memory(path) and (write or not _is_cached(path))
         mode = os.O_RDWR if write else os.O_RDONLY
         handle = open_direct(path, write) if is_direct else os.open(path, mode)
         if aio.IS_KNOWN and aligned and not write and (not is_direct or kind_of(path) in _LOCAL):
-            self._quick.add(handle)
+            self._groupable.add(handle)
         return handle
 
     def close(self, handle: int) -> None:
-        self._quick.discard(handle)
+        self._groupable.discard(handle)
         os.close(handle)
 
     def submit(self, entries: list[Entry]) -> None:
@@ -73,7 +73,7 @@ class PosixEngine(Engine):
         runs: list[list[Entry]] = []
         growing: dict[Buffer, list[Entry]] = {}
         for entry in entries:
-            if entry.write or entry.handle not in self._quick:
+            if entry.write or entry.handle not in self._groupable:
                 runs.append([entry])
             elif (run := growing.get(entry.buffer)) and _continues(run, entry):
                 run.append(entry)
@@ -107,14 +107,14 @@ def _continues(run: list[Entry], entry: Entry) -> bool:
 
 
 class _Worker:
-    """What one thread keeps from run to run."""
+    """One thread's bounce buffers and AIO context."""
 
     def __init__(self) -> None:
         self._bounce_for = functools.cache(_Bounce)
         self._context: aio.Context | None = None
 
     def carry_out(self, run: list[Entry]) -> list[Completion]:
-        """An entry that its run did not fill is tried alone, which also names any fault."""
+        """Perform a run. An entry left incomplete is retried alone, which also gives its error."""
         moved = [0] * len(run)
         if len(run) > 1:
             with suppress(Exception):
@@ -155,7 +155,7 @@ def _move(entry: Entry, memory: np.ndarray, offset: int) -> int:
 
 
 class _Bounce:
-    """One thread's part of the pinned ring between a file and a GPU."""
+    """One thread's pinned host buffer, through which bytes pass between a file and a GPU."""
 
     def __init__(self, device: Device) -> None:
         self._cuda: Any = device.xp.cuda
@@ -188,7 +188,7 @@ class _Bounce:
 
 
 def _is_cached(path: Path) -> bool:
-    """Whether nearly all of a file is in the page cache, judged by reads that may not wait."""
+    """Whether nearly all of a file is in the page cache, judged by non-blocking sample reads."""
     with open(path, "rb", buffering=0) as file:
         size, misses = os.fstat(file.fileno()).st_size, 0
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)

@@ -1,4 +1,4 @@
-"""Writers, which attach to an output that has been laid out and put slices in their places."""
+"""Writers, which put slices into an output whose files have already been created."""
 
 from gdsbatch.formats.volumes.base import SliceMap
 from gdsbatch.runtime.device import Device
@@ -10,7 +10,7 @@ from gdsbatch.write.writers.plain import PlainWriter
 def attach(
     places: SliceMap, device: Device, engine: str, staging: int, share: Share | None = None
 ) -> Writer:
-    """A writer that holds at most `staging` bytes, if that is `least_staging` or more."""
+    """A writer that uses at most `staging` bytes, provided that is `least_staging` or more."""
     if places.is_compressed:
         return CompressingWriter(places, staging, share)
     return PlainWriter(places, device, engine, staging, share)

@@ -1,4 +1,4 @@
-"""What every writer does: run stores in threads, and say which slices have become durable."""
+"""What all writers share: background writes, and tracking which slices are durable."""
 
 import errno
 import logging
@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from gdsbatch.runtime.cache_folder import give_way
+from gdsbatch.runtime.cache_folder import evict_for_output
 from gdsbatch.runtime.device import Array, Device
 from gdsbatch.runtime.durable import sync
 from gdsbatch.runtime.errors import StorageError, reported_as
@@ -25,31 +25,34 @@ log = logging.getLogger(__name__)
 # Enough to keep storage busy, and little enough that a job can stop quickly.
 MOST_STAGING = 256 * MIB
 LEAST_STAGING = 4 * BLOCK
-_SYNCERS = 8
+_SYNC_THREADS = 8
 
 
 def least_staging(compressed_slice: int = 0) -> int:
-    """A slice of so many bytes that is to be compressed is held whole, before and after."""
+    """The smallest staging that works. A slice to compress is held twice: plain and encoded."""
     return max(LEAST_STAGING, 2 * (round_up(compressed_slice) + BLOCK))
 
 
 class Share(NamedTuple):
-    """The slices that one of several processes writes."""
+    """The slices that one worker process writes, and its lease to do so."""
 
     slices: range
     permit: Permit
 
 
 class Edge(NamedTuple):
-    """Bytes in a block that another share reaches into, left for one process to write."""
+    """Bytes in a disk block that another worker's slices also touch.
+
+    Two hosts must not write to one block, so workers return these bytes for one process to write.
+    """
 
     path: Path
     offset: int
     data: bytes
 
 
-class Handed(NamedTuple):
-    """Slices that are durable once their stores have ended and `paths` have been flushed."""
+class PendingWrite(NamedTuple):
+    """One call of `Writer.write`. It is durable once `stores` have ended and `paths` are synced."""
 
     slices: range
     paths: set[Path]
@@ -57,7 +60,7 @@ class Handed(NamedTuple):
 
 
 class Writer:
-    """It has `count` staging buffers of `size` bytes on `device`, and a thread for each."""
+    """Copies slices into `count` staging buffers of `size` bytes, and writes each in a thread."""
 
     def __init__(
         self, client: Client, device: Device, size: int, count: int, share: Share | None
@@ -67,34 +70,37 @@ class Writer:
         self.engine, self._client, self._share = client.engine, client, share
         self._staging = Staging(self.engine, device, size, count)
         self._threads = ThreadPoolExecutor(count, "gdsbatch-write", device.start_thread)
-        self._syncers = ThreadPoolExecutor(_SYNCERS, "gdsbatch-sync")
-        self._pending: deque[tuple[range, Future[None]]] = deque()
-        self._unsynced: deque[Handed] = deque()
+        self._sync_threads = ThreadPoolExecutor(_SYNC_THREADS, "gdsbatch-sync")
+        self._in_flight: deque[tuple[range, Future[None]]] = deque()
+        self._unsynced: deque[PendingWrite] = deque()
         self._syncing = threading.Lock()
         self._error: BaseException | None = None
         self._can_sync = True
         log.info("writing through %d staging buffers of %d bytes on %s", count, size, device)
 
     def write(self, first: int, slices: Array) -> None:
-        """Snapshot contiguous slices of the output's type, in the order of the current stream."""
-        span = range(first, first + len(slices))
-        # Two writes to one place could land in either order.
-        self._reap(lambda other: other.start < span.stop and span.start < other.stop)
-        handed = Handed(span, set(), [])
-        self._stage(handed, slices)
-        self._unsynced.append(handed)
+        """Copy contiguous slices of the output's type to staging, and start writing them.
 
-    def _stage(self, handed: Handed, slices: Array) -> None:
+        The copy is ordered on the current stream, so later work on it may overwrite `slices`.
+        """
+        span = range(first, first + len(slices))
+        # Wait for earlier writes of the same slices, which could otherwise finish after this one.
+        self._wait_for(lambda other: other.start < span.stop and span.start < other.stop)
+        pending = PendingWrite(span, set(), [])
+        self._stage(pending, slices)
+        self._unsynced.append(pending)
+
+    def _stage(self, pending: PendingWrite, slices: Array) -> None:
         """Copy the slices into staging buffers, and `_send` each."""
         raise NotImplementedError
 
     def checkpoint(self) -> list[range]:
-        """Make durable the slices whose writes have ended, and return those not returned before.
+        """Sync the writes that have ended, and return the slices that have newly become durable.
 
         Any thread may call it while another writes.
         """
         with self._syncing, self._device.nvtx_range("gdsbatch: flush"):
-            ended: list[Handed] = []
+            ended: list[PendingWrite] = []
             while self._unsynced and all(
                 store.done() and not store.exception() for store in self._unsynced[0].stores
             ):
@@ -102,16 +108,16 @@ class Writer:
             if not self._can_sync:
                 return []
             try:
-                list(self._syncers.map(_sync, {path for each in ended for path in each.paths}))
+                list(self._sync_threads.map(_sync, {path for each in ended for path in each.paths}))
             except StorageError as error:
-                # The kernel reports a lost write once; a second fsync would succeed.
+                # Linux reports a lost write only once, so a second fsync would wrongly succeed.
                 self._error, self._can_sync = error, False
                 raise
         return [each.slices for each in ended]
 
     def wait(self) -> None:
-        """Wait until every write has ended. A failure is final."""
-        self._reap(lambda _: True)
+        """Wait until every write has ended. After a failure, every later call raises it too."""
+        self._wait_for(lambda _: True)
 
     def flush(self) -> None:
         """Wait until everything written so far is durable."""
@@ -119,7 +125,7 @@ class Writer:
         self.checkpoint()
 
     def close(self) -> None:
-        for part in (self._threads, self._syncers):
+        for part in (self._threads, self._sync_threads):
             part.shutdown()
         self._staging.close()
         self._client.close()
@@ -127,11 +133,13 @@ class Writer:
     def _permitted(self) -> AbstractContextManager[None]:
         return self._share.permit.in_use() if self._share else nullcontext()
 
-    def _send(self, handed: Handed, buffer: Buffer, store: Callable[[], None]) -> None:
+    def _send(self, pending: PendingWrite, buffer: Buffer, store: Callable[[], None]) -> None:
         """Call `store` in a thread once the buffer is filled, and then free the buffer."""
-        handed.stores.append(self._threads.submit(self._store, buffer, buffer.device.mark(), store))
-        self._pending.append((handed.slices, handed.stores[-1]))
-        self._reap(lambda _: False)
+        pending.stores.append(
+            self._threads.submit(self._store, buffer, buffer.device.mark(), store)
+        )
+        self._in_flight.append((pending.slices, pending.stores[-1]))
+        self._wait_for(lambda _: False)
 
     def _store(self, buffer: Buffer, filled: Callable[[], None], store: Callable[[], None]) -> None:
         try:
@@ -146,24 +154,28 @@ class Writer:
         finally:
             self._staging.release(buffer)
 
-    def _reap(self, must_end: Callable[[range], bool]) -> None:
-        wait([future for span, future in self._pending if must_end(span)])
-        self._pending = deque(each for each in self._pending if not each[1].done())
+    def _wait_for(self, must_end: Callable[[range], bool]) -> None:
+        """Wait for the writes whose slices match `must_end`, and raise any writer's error."""
+        wait([future for span, future in self._in_flight if must_end(span)])
+        self._in_flight = deque(each for each in self._in_flight if not each[1].done())
         if self._error:
             raise self._error
 
 
-def write_making_room(client: Client, buffer: Buffer, transfers: list[Transfer]) -> None:
-    """Where space is not reserved, the cache may have taken it since the output was created."""
-    removals = give_way.removals
+def write_or_evict(client: Client, buffer: Buffer, transfers: list[Transfer]) -> None:
+    """Write. If the disk is full, evict the cache and try once more.
+
+    Where space cannot be reserved, the cache may have used it since the output was created.
+    """
+    removals = evict_for_output.removals
     try:
         client.run(buffer, transfers)
     except StorageError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or buffer.retired:
             raise
-        give_way(transfers[0].path)
-        # It may have been another thread that made the room.
-        if give_way.removals == removals:
+        evict_for_output(transfers[0].path)
+        # Compare counts, because another thread may have done the evicting.
+        if evict_for_output.removals == removals:
             raise
         client.run(buffer, transfers)
 

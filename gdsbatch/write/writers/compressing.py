@@ -1,7 +1,7 @@
-"""Writing each slice as a compressed file of its own, encoded on the GPU or by host threads.
+"""Writing each slice as its own compressed file, encoded on the GPU or by host threads.
 
-A file is written under another name and renamed once it is durable. Two processes may be given
-one slice, and a mixture of their encodings would be neither's.
+A file is written under a temporary name and renamed once it is durable. Two processes may be given
+the same slice, and a mixture of their two encodings would be corrupt.
 """
 
 import functools
@@ -21,39 +21,39 @@ from gdsbatch.transport.queue import Client, Transfer
 from gdsbatch.write.pyramid import halve
 from gdsbatch.write.writers.base import (
     MOST_STAGING,
-    Handed,
+    PendingWrite,
     Share,
     Writer,
     least_staging,
-    write_making_room,
+    write_or_evict,
 )
 
-# Threads beyond the cores, since each also waits for the disk.
-_WAITING = 8
+# Threads in addition to one for each core, since each also spends time waiting for the disk.
+_EXTRA_THREADS = 8
 
 
 class CompressingWriter(Writer):
-    """Its staging is on the host, since only the encoder knows a file's length."""
+    """Stages on the host, since a file's length is known only after encoding."""
 
     def __init__(self, places: SliceMap, staging: int, share: Share | None) -> None:
         pair = least_staging(places.slice_bytes)
-        count = min(max(min(staging, MOST_STAGING) // pair, 1), cpu_count() + _WAITING)
+        count = min(max(min(staging, MOST_STAGING) // pair, 1), cpu_count() + _EXTRA_THREADS)
         super().__init__(Client("posix", write=True), CPU, pair // 2, count, share)
         self._places = places
         self._counting = threading.Lock()
 
-    def _stage(self, handed: Handed, slices: Array) -> None:
+    def _stage(self, pending: PendingWrite, slices: Array) -> None:
         for places in self._places.levels():
             slices = slices if places is self._places else halve(slices)
-            for index, image in zip(handed.slices, slices, strict=True):
+            for index, image in zip(pending.slices, slices, strict=True):
                 path, buffer = places.paths[index], self._staging.acquire()
                 try:
                     encoded = _snapshot(image.reshape(-1), buffer)
                 except BaseException:
                     self._staging.release(buffer)
                     raise
-                handed.paths.add(path.parent)
-                self._send(handed, buffer, functools.partial(self._replace, path, buffer, encoded))
+                pending.paths.add(path.parent)
+                self._send(pending, buffer, functools.partial(self._replace, path, buffer, encoded))
 
     def _replace(self, path: Path, buffer: Buffer, encoded: Callable[[], int]) -> None:
         size, draft = encoded(), draft_of(path)
@@ -63,7 +63,7 @@ class CompressingWriter(Writer):
             try:
                 draft.touch()
                 transfers = [Transfer(draft, at, length, length, at) for at, length in cuts]
-                write_making_room(self._client, buffer, transfers)
+                write_or_evict(self._client, buffer, transfers)
                 os.truncate(draft, size)
                 sync(draft)
                 draft.replace(path)
@@ -74,8 +74,11 @@ class CompressingWriter(Writer):
 
 
 def _snapshot(values: Array, buffer: Buffer) -> Callable[[], int]:
-    """Take a slice. Once the function returned is called, so many bytes of the buffer encode it."""
-    plain = buffer.spare[: values.nbytes].view(values.dtype)
+    """Copy a slice to the buffer, encoding it on the GPU if possible.
+
+    Returns a function that finishes the encoding and returns its length in `buffer.array`.
+    """
+    plain = buffer.scratch[: values.nbytes].view(values.dtype)
     if not device_of(values).is_gpu:
         plain[:] = values
     elif (chunk := blosc.encode_on_gpu(values)) is None:

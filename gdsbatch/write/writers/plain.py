@@ -1,4 +1,4 @@
-"""Writing slices to their places in an output, through staging, in large aligned transfers."""
+"""Writing uncompressed slices through staging buffers, in large aligned transfers."""
 
 import functools
 import math
@@ -22,16 +22,16 @@ from gdsbatch.write.writers.base import (
     LEAST_STAGING,
     MOST_STAGING,
     Edge,
-    Handed,
+    PendingWrite,
     Share,
     Writer,
-    write_making_room,
+    write_or_evict,
 )
 
 _BUFFER = 16 * MIB
 
 
-class _Piece(NamedTuple):
+class _FileRange(NamedTuple):
     """Bytes to write at `offset`: a header, data and zeros, any of which may be absent."""
 
     path: Path
@@ -42,18 +42,19 @@ class _Piece(NamedTuple):
 
 
 @dataclass
-class _Load:
-    """A staging buffer being filled, and the stretches of files that it holds."""
+class _Batch:
+    """A staging buffer being filled, and the transfers that will write it out."""
 
     buffer: Buffer
     transfers: list[Transfer] = field(default_factory=list)
     used: int = 0
 
     def add(self, path: Path, offset: int, size: int) -> int | None:
-        """Claim room for `size` bytes and return where it starts, or None if they do not fit."""
+        """Reserve `size` bytes and return their start in the buffer, or None if they do not fit."""
         last = self.transfers[-1] if self.transfers else None
         follows = last is not None and (last.path, last.offset + last.size) == (path, offset)
-        # Memory and file must be aligned alike, so that the whole blocks can go directly.
+        # Give the buffer position the file offset's alignment, so that whole blocks can use direct
+        # I/O.
         start = self.used if follows else round_up(self.used) + offset % BLOCK
         if start + size > self.buffer.size:
             return None
@@ -66,7 +67,7 @@ class _Load:
 
 
 class PlainWriter(Writer):
-    """Slices go as they are, from the device's memory."""
+    """Writes slices unchanged, from the device's memory."""
 
     def __init__(
         self, places: SliceMap, device: Device, engine: str, staging: int, share: Share | None
@@ -79,8 +80,8 @@ class PlainWriter(Writer):
         self._places = places
         with self._permitted():
             client.check(places.paths[0])
-        # Bytes that share a block with a neighbour are written exactly, through the page cache.
-        self._exact = Client("posix", write=True, aligned=False)
+        # Partial blocks are written through the page cache, so that neighbouring bytes are kept.
+        self._unaligned = Client("posix", write=True, aligned=False)
         self._shared_blocks = set()
         if share and places.slices_per_slot > 1:
             ends = share.slices.start, share.slices.stop
@@ -91,35 +92,35 @@ class PlainWriter(Writer):
         with device.current():
             self._header = device.put(header) if places.header else None
 
-    def _stage(self, handed: Handed, slices: Array) -> None:
-        load = None
+    def _stage(self, pending: PendingWrite, slices: Array) -> None:
+        batch = None
         try:
-            for piece in self._pieces(handed.slices.start, slices):
+            for piece in self._file_ranges(pending.slices.start, slices):
                 header = 0 if piece.header is None else len(piece.header)
                 size = header + len(piece.data) + piece.zeros
-                while not load or (start := load.add(piece.path, piece.offset, size)) is None:
-                    if load:
-                        full, load = load, None
-                        self._send_load(handed, full)
-                    load = _Load(self._staging.acquire())
-                memory = load.buffer.array[start : start + size]
+                while not batch or (start := batch.add(piece.path, piece.offset, size)) is None:
+                    if batch:
+                        full, batch = batch, None
+                        self._send_batch(pending, full)
+                    batch = _Batch(self._staging.acquire())
+                memory = batch.buffer.array[start : start + size]
                 if header:
                     memory[:header] = piece.header
                 memory[header : size - piece.zeros] = piece.data
                 if piece.zeros:
                     memory[size - piece.zeros :].fill(0)
-            if load:
-                full, load = load, None
-                self._send_load(handed, full)
+            if batch:
+                full, batch = batch, None
+                self._send_batch(pending, full)
         finally:
-            if load:
-                self._staging.release(load.buffer)
+            if batch:
+                self._staging.release(batch.buffer)
 
     def close(self) -> None:
         super().close()
-        self._exact.close()
+        self._unaligned.close()
 
-    def _pieces(self, first: int, slices: Array) -> Iterator[_Piece]:
+    def _file_ranges(self, first: int, slices: Array) -> Iterator[_FileRange]:
         most = self._staging.size - 2 * BLOCK
         for places in self._places.levels():
             slices = slices if places is self._places else halve(slices)
@@ -130,7 +131,7 @@ class PlainWriter(Writer):
                 offset = int(places.offsets[slot]) + len(places.header) + into
                 size = min(most - offset % BLOCK, slot_bytes - into, len(data) - done)
                 header = self._header if into == 0 else None
-                yield _Piece(
+                yield _FileRange(
                     places.paths[places.files[slot]],
                     offset - (0 if header is None else len(header)),
                     header,
@@ -139,28 +140,28 @@ class PlainWriter(Writer):
                 )
                 done += size
 
-    def _send_load(self, handed: Handed, load: _Load) -> None:
-        handed.paths.update(transfer.path for transfer in load.transfers)
-        self.bytes_written += sum(transfer.size for transfer in load.transfers)
-        self._send(handed, load.buffer, functools.partial(self._transfer, load))
+    def _send_batch(self, pending: PendingWrite, batch: _Batch) -> None:
+        pending.paths.update(transfer.path for transfer in batch.transfers)
+        self.bytes_written += sum(transfer.size for transfer in batch.transfers)
+        self._send(pending, batch.buffer, functools.partial(self._transfer, batch))
 
-    def _transfer(self, load: _Load) -> None:
-        blocks, edges = _separate_edges(load.transfers, self.engine.largest)
+    def _transfer(self, batch: _Batch) -> None:
+        blocks, edges = _separate_edges(batch.transfers, self.engine.largest)
         for edge in [edge for edge in edges if edge.offset // BLOCK in self._shared_blocks]:
-            data = to_numpy(load.buffer.array[edge.start : edge.start + edge.size])
+            data = to_numpy(batch.buffer.array[edge.start : edge.start + edge.size])
             self.edges.append(Edge(edge.path, edge.offset, data.tobytes()))
             edges.remove(edge)
-        for client, transfers in ((self._client, blocks), (self._exact, edges)):
+        for client, transfers in ((self._client, blocks), (self._unaligned, edges)):
             if transfers:
-                write_making_room(client, load.buffer, transfers)
+                write_or_evict(client, batch.buffer, transfers)
         # cuFile's batches in compatibility mode ignore O_DIRECT. Left alone, their dirty pages
         # would pile up until the flush.
-        for path, offset, size, *_ in load.transfers if self.engine.name != "posix" else ():
+        for path, offset, size, *_ in batch.transfers if self.engine.name != "posix" else ():
             with reported_as(StorageError, f"write {size} bytes at offset {offset} of {path}"):
                 try:
                     write_back(path, offset, size)
                 except OSError:
-                    # The lost write may be any in the file, and no fsync will report it again.
+                    # Any write to the file may be the lost one, and fsync will not report it again.
                     self._can_sync = False
                     raise
 
@@ -168,7 +169,7 @@ class PlainWriter(Writer):
 def _separate_edges(
     transfers: list[Transfer], largest: int
 ) -> tuple[list[Transfer], list[Transfer]]:
-    """Cut transfers into whole blocks, in even parts that an engine takes, and the rest."""
+    """Split transfers into aligned ones of at most `largest` bytes, and their unaligned ends."""
     blocks, edges = [], []
     for path, offset, size, _, start in transfers:
         end = offset + size

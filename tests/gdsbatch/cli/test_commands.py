@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 import time
 
@@ -45,13 +46,13 @@ def test_the_doctor_outlives_a_probe_that_hangs(tmp_path, monkeypatch):
     assert time.monotonic() - began < 200
 
 
-def test_the_doctor_without_a_gpu(tmp_path, monkeypatch):
+def test_the_doctor_without_a_gpu(tmp_path, monkeypatch, command):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done = run("gdsbatch", "doctor", tmp_path)
+    done = command("gdsbatch", "doctor", tmp_path)
     assert done.returncode == 0
     assert "does not work here" in done.stdout
     assert "none is visible" in done.stdout
-    assert run("gdsbatch", "doctor", tmp_path / "absent").returncode == 2
+    assert command("gdsbatch", "doctor", tmp_path / "absent").returncode == 2
 
 
 @pytest.mark.gpu
@@ -82,15 +83,28 @@ def test_auto_takes_true_gds_from_a_cached_probe(tmp_path, monkeypatch):
     assert len(probes) == 1
 
 
-def test_bench_measures_and_plots(tmp_path, route):
-    if route == {"device": "cpu", "engine": "cufile"}:
-        pytest.skip("a child process cannot use the double")
+def test_bench_measures_and_plots(tmp_path, route, command):
     flags = "--size", "1MiB", "--device", route["device"], "--engine", route["engine"], "--json"
-    done = run("gdsbatch", "bench", tmp_path, *flags, "--plot", tmp_path / "a.png")
+    done = command("gdsbatch", "bench", tmp_path, *flags, "--plot", tmp_path / "a.png")
     rows = json.loads(done.stdout)["measurements"]
     assert [row["request_bytes"] for row in rows] == [4096 * 4**n for n in range(5)]
     assert Image.open(tmp_path / "a.png").format == "PNG"
     assert [file.name for file in tmp_path.iterdir()] == ["a.png"]
+
+
+def test_verbose_logs_the_engine_and_the_staging(tmp_path, command):
+    arguments = "gdsbatch", "bench", tmp_path, "--size", "4KiB", "--device", "cpu"
+    log = command(*arguments, "--verbose").stderr
+    assert "posix engine for" in log
+    assert "staging buffers on cpu" in log
+    assert command(*arguments).stderr == ""
+
+
+def test_help_imports_neither_numpy_nor_logging():
+    done = run("gdsbatch", "--help", env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"numpy", "logging"}
 
 
 def test_a_visible_gpu_that_cannot_be_used_is_reported(monkeypatch):

@@ -63,6 +63,7 @@ def test_any_type_and_size(tmp_path, decoder, codec, shuffle, dtype, length, see
     assert check_keys(path, [()], device=decoder).decoded_on_host == 0
 
 
+@pytest.mark.gpu_quick
 def test_unfiltered_chunks_and_a_stream_of_empty_blocks_go_to_the_host(tmp_path, decoder):
     values = counts((4, 9, 100))
     chunk = deflated(values[2].tobytes())

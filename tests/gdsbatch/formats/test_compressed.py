@@ -101,6 +101,7 @@ def test_streaming_rows_of_bitshuffle_frames_reads_them_once_and_caches_nothing(
     assert not cache.exists()
 
 
+@pytest.mark.gpu_quick
 def test_rows_that_have_been_passed_once_are_fetched_alone(tmp_path, decoder):
     values = np.random.default_rng(0).poisson(100, (3, 400, 2048)).astype("u2")
     path = stored(tmp_path / "a.h5", values, chunks=(1, 400, 2048), **BITSHUFFLE)

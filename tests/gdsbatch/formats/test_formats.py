@@ -170,12 +170,12 @@ def test_npy_mrc_and_raw(tmp_path, device):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "--raw-shape"),
-        ({"raw_shape": VALUES.shape}, "--raw-dtype"),
+        ({}, "`raw_shape="),
+        ({"raw_shape": VALUES.shape}, "`raw_dtype=`"),
         ({"raw_shape": VALUES.shape, "raw_dtype": "u1"}, "44400 bytes.* 22200"),
         ({"raw_shape": (-1, 37, 51), "raw_dtype": "u2"}, "44400 bytes"),
         ({"raw_shape": (12, -37, 50), "raw_dtype": "u2"}, "positive"),
-        ({"raw_shape": VALUES.shape, "raw_dtype": "sixteen"}, "--raw-dtype"),
+        ({"raw_shape": VALUES.shape, "raw_dtype": "sixteen"}, "`raw_dtype=`"),
     ],
 )
 def test_a_raw_file_must_match_its_description(tmp_path, options, message):

@@ -221,7 +221,7 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
         with pytest.raises(InputError, match=f"{name}.*{message}"):
             gdsbatch.open(tmp_path / name, dataset)
     for keyword in ({"device": "tpu"}, {"engine": "fast"}, {"memory_limit": "lots"}):
-        with pytest.raises(InputError, match=next(iter(keyword)).replace("_", "-")):
+        with pytest.raises(InputError, match=f"`{next(iter(keyword))}="):
             gdsbatch.open(path, **keyword)
 
 

@@ -19,7 +19,6 @@ import gdsbatch
 from gdsbatch import InputError, StorageError, to_numpy
 from gdsbatch.runtime import cache_folder as store
 from tests.arrays import keys, orthogonally, stored
-from tests.truth import run
 
 SHAPE = 48, 128, 512
 VALUES = np.random.default_rng(0).poisson(100, SHAPE).astype("u2")
@@ -292,13 +291,13 @@ def test_small_reads_stay_in_memory_within_its_limit(scan, device, monkeypatch):
     assert read(gzipped(scan, VALUES + 1), [np.s_[:, 0]], VALUES + 1, device=device).bytes_read
 
 
-def test_the_command_shows_and_clears_only_the_caches_own_files(scan, cache):
+def test_the_command_shows_and_clears_only_the_caches_own_files(scan, cache, command):
     read(scan)
-    shown = json.loads(run("gdsbatch", "cache", "--json").stdout)
+    shown = json.loads(command("gdsbatch", "cache", "--json").stdout)
     assert (shown["folder"], shown["bytes"]) == (str(cache), held(cache))
     assert [each["source"] for each in shown["entries"]] == [f"{scan}::/data"]
     (cache / "decoded-v1-notes").mkdir()
-    assert "0B of at most 64GiB" in run("gdsbatch", "cache", "--clear").stdout
+    assert "0B of at most 64GiB" in command("gdsbatch", "cache", "--clear").stdout
     assert os.listdir(cache) == ["decoded-v1-notes"]
 
 

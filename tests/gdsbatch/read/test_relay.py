@@ -135,6 +135,7 @@ def test_thousands_of_requesters_get_their_bytes_in_few_transfers(kernels):
         assert queue.stats.transfers < queue.stats.requests * (1 if xp is np else 0.1)
 
 
+@pytest.mark.gpu_quick
 def test_chasing_pointers_with_no_slot_to_spare(kernels):
     xp, (count, steps) = kernels.xp, (48, 8) if kernels.xp is np else (3000, 20)
     expected = NODES[:count]

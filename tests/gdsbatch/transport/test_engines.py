@@ -41,6 +41,7 @@ def carry_out(engine, entries):
     return [dict(ended)[entry] for entry in entries]
 
 
+@pytest.mark.gpu_quick
 def test_the_engine_contract(file, route):
     engine, device = queue.lane(route["engine"]).engine, choose_device(route["device"])
     buffer = Buffer(device, 200 * 8192)
@@ -81,6 +82,7 @@ def test_the_double_has_the_real_structures():
         assert all(ours.fields[field][1] == theirs.fields[field][1] for field in ours.names)
 
 
+@pytest.mark.gpu_quick
 def test_read_ranges_in_any_order_with_overlaps(file, route):
     random = np.random.default_rng(0)
     offsets = np.append(random.integers(0, 2_900_000, 3000), [0, len(BYTES) - 1, len(BYTES)])

@@ -69,6 +69,7 @@ def test_the_kernel_makes_chunks_that_blosc_decodes(decoder, dtype, count, kind)
 
 @with_kernels
 @pytest.mark.parametrize("dtype", ["u2", "f2", "f4"])
+@pytest.mark.gpu_quick
 def test_the_kernel_compresses_a_noisy_slice_about_as_well_as_blosc(decoder, dtype):
     inside = np.hypot(*np.ogrid[-128:128, -128:128]) < 100
     values = 0.02 * inside + np.random.default_rng(0).normal(0, 3e-4, inside.shape)

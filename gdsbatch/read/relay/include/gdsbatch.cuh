@@ -1,8 +1,8 @@
 // Lets a kernel read from a file. `gdsbatch.open_queue(path).run(kernel, ...)` gives the kernel a
 // `gdsbatch::Queue` as its first argument, and relays its requests to the storage while it runs.
 //
-// Any thread may call these, alone or beside others, and none of them waits without a bound.
-// Compiled kernels outlive a release, so the layout of these structs and words never changes.
+// Any thread may call these functions, independently of other threads. Every wait has a timeout.
+// Users keep compiled kernels across releases, so the layout of these structs and words never changes.
 
 #pragma once
 
