@@ -55,7 +55,12 @@ def client(children):
 
 @pytest.mark.parametrize("name", OUTPUTS)
 @pytest.mark.parametrize(
-    "options", [{}, CONE | {"slices": "3:58"}, {"dtype": "uint8", "size": 301, "center": None}]
+    "options",
+    [
+        {},
+        CONE | {"slices": "3:58"},
+        {"dtype": "uint8", "size": 301, "center": None, "slices": "20:37"},
+    ],
 )
 def test_the_result_equals_one_processs(scan, client, tmp_path, name, options):
     alone = recon.reconstruct(scan, tmp_path / f"one-{name}", **OPTIONS | options)

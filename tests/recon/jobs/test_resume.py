@@ -304,21 +304,29 @@ def test_a_changed_step_is_another_job(scan, tmp_path):
         recon.reconstruct(scan, tmp_path / "out.h5", steps=scaling(3), **OPTIONS)
 
 
-def test_automatic_choices_and_findings_are_kept(scan, tmp_path, monkeypatch):
+def test_automatic_choices_and_findings_are_kept(scan, tmp_path):
     with h5py.File(scan, "r+") as file:
         file["exchange/data"][3, 5, 7:9] = 0
     automatic = {"center": None, "dtype": "uint8", "memory_limit": "2MiB"}
     with pytest.warns(UserWarning, match="2 pixels"):
         whole = attempt(scan, tmp_path / "whole.npy", **automatic)
     interrupt(scan, tmp_path / "out.npy", at=110, **automatic)
-    monkeypatch.delattr("recon.pipeline.job.locate_center")
-    monkeypatch.delattr("recon.pipeline.job.span_of")
     with pytest.warns(UserWarning, match="2 pixels"):
         rest = attempt(scan, tmp_path / "out.npy", **automatic)
     assert rest.slices_resumed > 5
     for key in ("center", "output_range", "clipped_fraction", "warnings"):
         assert getattr(rest, key) == getattr(whole, key)
     assert np.array_equal(np.load(tmp_path / "out.npy"), np.load(tmp_path / "whole.npy"))
+
+
+def test_automatic_choices_come_from_the_journal_and_are_not_made_again(scan, tmp_path):
+    automatic = {"center": None, "dtype": "uint8", "memory_limit": "2MiB"}
+    interrupt(scan, tmp_path / "out.npy", at=110, **automatic)
+    journal = json.loads((tmp_path / "out.npy.journal").read_text())
+    journal["state"] |= {"center": 15.5, "output_range": [-1, 2]}
+    (tmp_path / "out.npy.journal").write_text(json.dumps(journal))
+    rest = attempt(scan, tmp_path / "out.npy", **automatic)
+    assert (rest.center, list(rest.output_range)) == (15.5, [-1, 2])
 
 
 @pytest.mark.parametrize("geometry", [{}, CONE], ids=["parallel", "cone"])
