@@ -26,11 +26,9 @@ def diagnose(findings: dict[str, Any], has_route: bool) -> tuple[str, str, str]:
     if engines := findings.get("direct_engines"):
         return "direct", f"GPUDirect Storage works here, with the {engines[0]} engine.", "Nothing."
     if "timed_out" in findings:
-        return (
-            "unknown",
-            f"The check gave up after {findings['timed_out']:g} s, while {step}.",
-            "See that the storage answers and that nvidia-smi runs. --engine posix avoids cuFile.",
-        )
+        verdict = f"The check gave up after {findings['timed_out']:g} s, while {step}."
+        advice = "Check that the storage answers and nvidia-smi runs. --engine posix avoids cuFile."
+        return "unknown", verdict, advice
     if not findings.get("batch_works"):
         problem = findings.get("problem", f"the check crashed while {step}")
         if "gpu" not in findings:
@@ -45,11 +43,9 @@ def diagnose(findings: dict[str, Any], has_route: bool) -> tuple[str, str, str]:
             "or for NVMe to set use_pci_p2pdma in /etc/cufile.json."
         )
     elif "direct_engines" not in findings:
-        return (
-            "unknown",
-            "cuFile reads work, but its statistics, the only proof of DMA, could not be read.",
-            "Upgrade to cuFile 1.15 or later, or choose --engine cufile yourself.",
-        )
+        verdict = "cuFile reads work, but its statistics, the only proof of DMA, could not be read."
+        advice = "Upgrade to cuFile 1.15 or later, or choose --engine cufile yourself."
+        return "unknown", verdict, advice
     elif kind not in _WITH_DMA:
         reason = f"{kind} file systems have no DMA path"
         advice = "Keep the data on ext4 or XFS on NVMe, or on a cluster file system with GDS."

@@ -14,6 +14,7 @@ _bench = lazy_module("gdsbatch.cli.bench")
 _cache = lazy_module("gdsbatch.cli.cache")
 _doctor = lazy_module("gdsbatch.cli.doctor")
 
+_ENGINES = click.Choice(["cufile", "kvikio", "posix"])
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _verbose = click.option(
     "--verbose",
@@ -50,7 +51,7 @@ def doctor(path: Path, device: str, timeout: float, as_json: bool) -> None:
     "--engine",
     "engines",
     multiple=True,
-    type=click.Choice(["cufile", "kvikio", "posix"]),
+    type=_ENGINES,
     help="Measure only this engine (repeatable).",
 )
 @click.option("--plot", "picture", type=Path, metavar="FILE.png", help="Also draw the results.")

@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -150,19 +151,14 @@ def _own_layout(dataset: h5py.Dataset, label: str) -> Layout:
     extents = _extents(dataset, chunks)
     if len(extents.chunk) and not reason and (extents.offset + extents.size).max() > home.size:
         raise InputError(f"{label} is cut short: its data run past the end of {home.path}")
-    reader = functools.partial(_read_with_h5py, home.path, dataset.name)
-    known = () if reason else tuple(filter(None, supported))
-    return Layout(
-        name=label,
-        shape=dataset.shape,
-        stored=dataset.dtype,
-        chunks=chunks,
-        files=(home,),
-        extents=extents,
-        filters=_with_stored_block_size(known, home, extents),
-        fill=dataset.fillvalue,
-        fallback=Fallback(reader, "h5py", reason) if reason else None,
+    layout = Layout(
+        label, dataset.shape, dataset.dtype, chunks, (home,), extents, fill=dataset.fillvalue
     )
+    if reason:
+        reader = functools.partial(_read_with_h5py, home.path, dataset.name)
+        return replace(layout, fallback=Fallback(reader, "h5py", reason))
+    known = tuple(filter(None, supported))
+    return replace(layout, filters=_with_stored_block_size(known, home, extents))
 
 
 def _filter_for(code: int, values: tuple[int, ...], dtype: np.dtype) -> Filter | None:

@@ -79,9 +79,8 @@ def _common_chunks(shape: tuple[int, ...], pieces: Sequence[Piece]) -> tuple[tup
         for layout, source, target in pieces:
             into, to = source[axis] % layout.chunks[axis], target[axis]
             follows = (np.diff(source[axis]) == 1) & (np.diff(to) == 1) & (into[1:] > 0)
-            edges = np.concatenate(
-                [to[np.append(True, ~follows)], to[np.append(~follows, True)] + 1]
-            )
+            starts, lasts = to[np.append(True, ~follows)], to[np.append(~follows, True)]
+            edges = np.concatenate([starts, lasts + 1])
             common = int(np.gcd.reduce(edges[edges < shape[axis]], initial=common))
             is_intact &= bool((into == to % layout.chunks[axis]).all())
         if not is_intact or common % min(widths):

@@ -58,16 +58,11 @@ def zarr_layout(path: Path, name: str | None) -> Layout:
         coordinates, files = _stored_files(folder, array.shape, shards)
         numbers = chunk_numbers(coordinates, array.shape, shards)
         home = next(folder / each for each in _METADATA if (folder / each).exists())
+        extents = Extents.of(numbers, 0, [file.size for file in files], range(len(files)))
         layout = Layout(
-            name=str(folder),
-            shape=array.shape,
-            stored=array.dtype,
-            chunks=shards,
-            files=(*files, File.at(home)),
-            extents=Extents.of(numbers, 0, [file.size for file in files], range(len(files))),
-            fill=array.fill_value or 0,
-            holes="fill",
+            str(folder), array.shape, array.dtype, shards, (*files, File.at(home)), extents
         )
+        layout = replace(layout, fill=array.fill_value or 0, holes="fill")
         metadata = array.metadata.to_dict()
         try:
             direct = _with_codecs(layout, metadata, coordinates)

@@ -2,9 +2,8 @@
 
 import math
 import warnings
-import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +13,13 @@ from gdsbatch.read.cache.recent import recent
 from gdsbatch.read.cache.routing import Router
 from gdsbatch.read.counts import Counts
 from gdsbatch.read.decoder import decoder_of
+from gdsbatch.read.reader import Reader
 from gdsbatch.read.streamer import Streamer, limit_to_read, reading_overhead
 from gdsbatch.runtime.device import Array, Device, to_numpy
 from gdsbatch.runtime.sizes import format_size, limit_too_small
 
 
-class DiskArray:
+class DiskArray(Reader):
     """An array in a file, as `gdsbatch.open` returns it.
 
     Index it like an h5py dataset, or `stream` many keys so that their reads are merged. Results
@@ -52,8 +52,7 @@ class DiskArray:
         self._room = limit - reading_overhead(layout, device, limit)
         self._check_fits(layout.stored.itemsize, f"reading {layout.name}")
         self._source = Streamer(layout, device, engine, limit)
-        self._fetcher = self._source.fetcher
-        self._close = weakref.finalize(self, self._source.close)
+        super().__init__(self._source.fetcher)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,18 +72,9 @@ class DiskArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
-    def device(self) -> str:
-        return str(self._device)
-
-    @property
     def engine(self) -> str:
         """The engine that reads the bytes, or the format's library where only that can."""
         return self._layout.fallback.library if self._layout.fallback else self._fetcher.engine.name
-
-    @property
-    def stats(self) -> Counts:
-        """`requests`, `transfers` and `bytes_read` so far, and the bytes decoded and cached."""
-        return self._fetcher.tally.counts
 
     def __repr__(self) -> str:
         return (
@@ -120,16 +110,6 @@ class DiskArray:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(to_numpy(self[...]), dtype)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Cancel reads that have not begun, free the staging memory and close the files."""
-        self._close()
 
     def plan(self, keys: Iterable[Any]) -> Counts:
         """Count the reads that `stream(keys)` would make, without reading any data.
@@ -169,14 +149,11 @@ class DiskArray:
         ...     print(sinogram.mean())
         """
         self._fetcher.check_open()
-        selections = map(self._select, keys)
+        selections, read = map(self._select, keys), self._reader().stream
         if decoder_of(self._layout).is_needed:
-            yield from recent.stream(self._layout, self._device, selections, self._read)
+            yield from recent.stream(self._layout, self._device, selections, read)
         else:
-            yield from self._read(selections)
-
-    def _read(self, selections: Iterable[Selection]) -> Generator[Array, None, None]:
-        return self._reader().stream(selections)
+            yield from read(selections)
 
     def _reader(self) -> Router | Streamer:
         """Chunks that must be decoded whole may be quicker to read from the cache on disk."""

@@ -6,6 +6,7 @@ missing is in an unusual or damaged chunk, which the host decodes whole or repor
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,16 +28,17 @@ from gdsbatch.transport.engines.base import Buffer
 class _NeededBlocks(NamedTuple):
     """For each box: its extent, its `start` in the decoded chunk, and its blocks `first:stop`."""
 
+    framing: Framing
     extent: np.ndarray
     start: np.ndarray
     first: np.ndarray
     stop: np.ndarray
 
     @classmethod
-    def of(cls, framing: Framing, slabs: list[Slab]) -> "_NeededBlocks":
+    def of(cls, framing: Framing, slabs: Sequence[Slab]) -> "_NeededBlocks":
         start = column_of(slabs, "start")
         blocks = framing.blocks_of(start, column_of(slabs, "span"))
-        return cls(column_of(slabs, "extent"), start, *blocks)
+        return cls(framing, column_of(slabs, "extent"), start, *blocks)
 
     def by_extent(self, boxes: np.ndarray) -> tuple[np.ndarray, ...]:
         """Group boxes as `by_extent` does, and add each group's first and stop block."""
@@ -46,7 +48,7 @@ class _NeededBlocks(NamedTuple):
         return boxes, edges, extent, first, stop
 
 
-def likely_requests(layout: Layout, framing: Framing, slabs: list[Slab]) -> Requests:
+def likely_requests(layout: Layout, framing: Framing, slabs: Sequence[Slab]) -> Requests:
     """Estimate the byte ranges of the slabs' blocks, assuming all blocks compress equally."""
     needs = _NeededBlocks.of(framing, slabs)
     *_, extent, first, stop = needs.by_extent(np.arange(len(needs.extent)))
@@ -62,52 +64,41 @@ def deliver_blocks(delivery: Delivery, framing: Framing) -> None:
     is_framed = layout.extents.skipped[needs.extent] == 0
     for worst_case in (False, True):
         if len(boxes := np.flatnonzero(is_waiting & is_framed)):
-            _Pass(delivery, framing, needs, boxes, is_waiting, worst_case).run()
+            is_waiting &= ~_Pass(delivery, needs, boxes, worst_case).run()
     if len(boxes := np.flatnonzero(is_waiting)):
         plan = coalesce(whole_chunks(layout, needs.extent[boxes]), delivery.fetcher.limits)
         finish(delivery.start_decoding(plan, boxes))
 
 
 class _Pass:
-    """One pass: reads one piece (a run of blocks) of each chunk, and fills the boxes that it
-    covers.
-
-    It clears `is_waiting` for those boxes.
-    """
+    """Reads one piece (a run of blocks) of each chunk, and fills the boxes that it covers."""
 
     def __init__(
-        self,
-        delivery: Delivery,
-        framing: Framing,
-        needs: _NeededBlocks,
-        boxes: np.ndarray,
-        is_waiting: np.ndarray,
-        worst_case: bool,
+        self, delivery: Delivery, needs: _NeededBlocks, boxes: np.ndarray, worst_case: bool
     ) -> None:
-        self._delivery, self._framing, self._needs = delivery, framing, needs
-        self._device, self._is_waiting = delivery.fetcher.device, is_waiting
+        self._delivery, self._needs, framing = delivery, needs, needs.framing
+        self._is_filled = np.zeros(len(needs.extent), bool)
         self._boxes, self._edges, self._extent, first, stop = needs.by_extent(boxes)
         self._first, self._origin, self._stop = framing.around(self._extent, first, stop)
         file, offset, self._stored = whole_chunks(delivery.layout, self._extent)
         # Round up, since the rest of the last disk block is read anyway.
-        end = (
-            round_up(offset + framing.end_of(self._extent, self._stop, worst_case=worst_case))
-            - offset
-        )
-        end = np.minimum(end, self._stored)
+        end = offset + framing.end_of(self._extent, self._stop, worst_case=worst_case)
+        end = np.minimum(round_up(end) - offset, self._stored)
         self._requests = Requests(file, offset + self._origin, end - self._origin)
         # Other windows will read the rest of each chunk, so do not merge transfers across it.
         at = np.concatenate([offset[self._origin > 0], (offset + end)[end < self._stored]])
         file = np.concatenate([file[self._origin > 0], file[end < self._stored]])
         self._excluded = Requests(file, at, np.ones_like(at))
 
-    def run(self) -> None:
+    def run(self) -> np.ndarray:
+        """Returns a mask of the window's boxes that were filled."""
         fetcher = self._delivery.fetcher
         plan = coalesce(self._requests, fetcher.limits, self._excluded)
         finish(fetcher.start(plan, self._deliver, self._delivery.flow))
+        return self._is_filled
 
     def _deliver(self, buffer: Buffer, parts: Parts) -> None:
-        framing, needs, piece = self._framing, self._needs, parts.request
+        framing, needs, piece = self._needs.framing, self._needs, parts.request
         block, place, heads, whole = self._walk(buffer, parts)
 
         owner, rank = repeat_counted(self._edges[piece + 1] - self._edges[piece])
@@ -131,14 +122,14 @@ class _Pass:
             columns = stored, place[taken + 1] - stored, target[taken] - base, size[taken]
             is_valid = decode_blocks(framing, buffer, np.column_stack(columns))
             decoded = int(size[taken].sum())
-            on_gpu = decoded * self._device.is_gpu
+            on_gpu = decoded * buffer.device.is_gpu
             self._delivery.fetcher.tally.add(Counts(0, 0, 0, decoded - on_gpu, on_gpu))
             if is_valid:
                 mine = slice(*owner.searchsorted([low, high]))
                 into = needs.start[boxes[mine]] - needs.first[boxes[mine]] * framing.block
                 sources = address_of(buffer.scratch) + target[first[mine]] - base + into
                 self._delivery.copy(boxes[mine], sources)
-                self._is_waiting[boxes[mine]] = False
+                self._is_filled[boxes[mine]] = True
 
     def _walk(self, buffer: Buffer, parts: Parts) -> tuple[np.ndarray, ...]:
         """Find the blocks of each staged piece by following their length fields.
@@ -146,7 +137,7 @@ class _Pass:
         Returns the blocks' numbers and their positions in the buffer (with one extra entry for the
         end of each piece), the index of each piece's first entry, and its count of complete blocks.
         """
-        framing, piece = self._framing, parts.request
+        framing, piece = self._needs.framing, parts.request
         first, origin = self._first[piece], self._origin[piece]
         # Limit the count to what the bytes could hold, in case the chunk is damaged.
         count = np.minimum(self._stop[piece] - first, parts.size // (LENGTH + 1))
@@ -160,9 +151,8 @@ class _Pass:
         # If the last block does not end where the chunk does, an earlier length field was wrong.
         is_end = offset + framing.leftover == self._stored[piece][owner]
         is_found = place >= 0
-        is_misread = np.logical_or.reduceat(
-            is_found & (block == framing.blocks) & ~is_end, heads[:-1]
-        )
+        ends_wrongly = is_found & (block == framing.blocks) & ~is_end
+        is_misread = np.logical_or.reduceat(ends_wrongly, heads[:-1])
         is_found &= ~is_misread[owner]
         framing.learn(self._extent[piece][owner][is_found], block[is_found], offset[is_found])
         return block, place, heads, np.add.reduceat(is_found, heads[:-1]) - 1

@@ -126,9 +126,7 @@ def coalesce(requests: Requests, limits: Limits, excluded: Requests | None = Non
     if excluded is not None:
         barriers = np.sort((excluded.file * pitch + excluded.offset)[excluded.offset < reach])
         gaps = np.flatnonzero((skipped[1:] > 0) & ~begins_run[1:]) + 1
-        begins_run[gaps] = np.searchsorted(barriers, start[gaps]) > np.searchsorted(
-            barriers, end[gaps - 1]
-        )
+        begins_run[gaps] = barriers.searchsorted(start[gaps]) > barriers.searchsorted(end[gaps - 1])
     begins_run[0] = True
 
     # With the skipped gaps removed, a batch is a contiguous range of at most `staging` bytes.
@@ -141,9 +139,8 @@ def coalesce(requests: Requests, limits: Limits, excluded: Requests | None = Non
     begins_run[part_edges[:-1]] = True
     first = np.flatnonzero(begins_run)
     last = np.append(first[1:], len(start)) - 1
-    run, into, length = split(
-        high[last] - low[first], round_down(limits.transfer, limits.alignment)
-    )
+    largest = round_down(limits.transfer, limits.alignment)
+    run, into, length = split(high[last] - low[first], largest)
     first, last = first[run], last[run]
     position = low[first] + into
     transfers = Transfers(

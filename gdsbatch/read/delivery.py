@@ -1,7 +1,8 @@
 """Copying from a staging buffer into a window's arrays, decoding whole chunks first if needed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -32,25 +33,23 @@ def by_extent(extent: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.nda
     return boxes, np.append(firsts, len(boxes)), extents
 
 
+@dataclass(eq=False)
 class Delivery:
     """Fills one window's arrays, and keeps them alive until that is done.
 
     `allocated` waits until earlier GPU work has finished with the arrays' memory.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        fetcher: Fetcher,
-        flow: Flow,
-        filled: list[tuple[Slab, Array]],
-        allocated: Callable[[], None],
-    ) -> None:
-        self.layout, self.fetcher, self.flow = layout, fetcher, flow
-        self._filled, self._allocated = filled, allocated
-        self.slabs = [slab for slab, _ in filled]
-        owner = np.repeat(np.arange(len(filled)), [slab.box_count for slab in self.slabs])
-        addresses = np.array([address_of(array) for _, array in filled])
+    layout: Layout
+    fetcher: Fetcher
+    flow: Flow
+    slabs: Sequence[Slab]
+    arrays: Sequence[Array]
+    allocated: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        owner = np.repeat(np.arange(len(self.slabs)), [slab.box_count for slab in self.slabs])
+        addresses = np.array([address_of(array) for array in self.arrays])
         self._strides = np.stack([slab.boxes.strides for slab in self.slabs if slab.boxes])
         self._table = np.empty((len(owner), scatter.COLUMNS), np.int64)
         self._table[:, scatter.TARGET] = addresses[owner] + column_of(self.slabs, "place")
@@ -61,7 +60,7 @@ class Delivery:
         """Fill these boxes, whose first elements are at those addresses."""
         table = self._table[boxes]
         table[:, scatter.SOURCE] = sources
-        self._allocated()
+        self.allocated()
         scatter.scatter(self.fetcher.device, table, self._strides, self.layout.stored)
 
     def start_plain(self, plan: ReadPlan) -> list[Future[None]]:

@@ -69,8 +69,8 @@ def outside_error(file: File, name: str, offset: int, size: int) -> InputError:
 
 def is_fillable(array: Any) -> bool:
     """Whether this is a writable, contiguous array, so that bytes can be copied to its address."""
-    is_writable = device_of(array).is_gpu or (
-        isinstance(array, np.ndarray) and array.flags.writeable
+    is_writable = (
+        array.flags.writeable if isinstance(array, np.ndarray) else device_of(array).is_gpu
     )
     return is_writable and array.flags.c_contiguous and not array.dtype.hasobject
 

@@ -96,9 +96,8 @@ def _joined(layout: Layout, first: Slab, keys: int, axis: int, limits: Limits) -
     axes[axis] = AxisSelection(own.starts, own.counts * keys, own.length * keys)
     selection = Selection(tuple(axes), tuple(each.length for each in axes))
     boxes = cut_into_boxes(layout, selection, limits.request)
-    return Slab(
-        selection, keys * first.nbytes, boxes, keys * first.requests, first.shape, keys, axis
-    )
+    nbytes, requests = keys * first.nbytes, keys * first.requests
+    return Slab(selection, nbytes, boxes, requests, first.shape, keys, axis)
 
 
 def _axis_moved(layout: Layout, first: Selection, other: Selection, places: int) -> int | None:

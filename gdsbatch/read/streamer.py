@@ -71,9 +71,6 @@ class Streamer:
         self.fetcher = Fetcher(layout.files, device, engine, size, count, tally)
         log.info("reading %s, with %d bytes for results", layout.name, self.room)
 
-    def close(self) -> None:
-        self.fetcher.close()
-
     def windows(self, selections: Iterable[Selection], room: int = 0) -> Iterator[Window]:
         fetcher = self.fetcher
         return windows_of(self.layout, selections, fetcher.limits, fetcher.costs, room or self.room)

@@ -82,7 +82,8 @@ class Window:
         filled = [pair for pair in zip(self.slabs, arrays, strict=True) if pair[0].box_count]
         if not filled:
             return arrays, []
-        delivery = Delivery(layout, fetcher, flow, filled, allocated)
+        slabs, targets = zip(*filled, strict=True)
+        delivery = Delivery(layout, fetcher, flow, slabs, targets, allocated)
         if framing := decoder_of(layout).framing:
             return arrays, [sequential.submit(deliver_blocks, delivery, framing)]
         start = delivery.start_decoding if decoder_of(layout).is_needed else delivery.start_plain

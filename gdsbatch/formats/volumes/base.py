@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,11 +18,19 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Description:
-    """A volume to be written."""
-
+class _Slices:
     shape: tuple[int, ...]
     dtype: np.dtype
+
+    @property
+    def slice_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Description(_Slices):
+    """A volume to be written."""
+
     dataset: str = "/exchange/data"
     # The number of its first slice, when it is a part of a larger volume.
     first_slice: int = 0
@@ -30,10 +38,6 @@ class Description:
     details: dict[str, Any] = field(default_factory=dict)
     # Adds other objects to an HDF5 output's open `h5py.File`.
     decorate: Callable[[Any], None] | None = None
-
-    @property
-    def slice_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def record(self) -> dict[str, Any]:
         """The metadata stored in the output, which also marks it as written by this program."""
@@ -48,7 +52,7 @@ class Description:
 
 
 @dataclass(frozen=True)
-class SliceMap:
+class SliceMap(_Slices):
     """Where slices go. It is picklable, so that other processes can write to the output.
 
     A slot is a contiguous region of a file. Slot s holds `header` and then `slices_per_slot`
@@ -56,8 +60,6 @@ class SliceMap:
     last block is unused, so it can be written in whole blocks.
     """
 
-    shape: tuple[int, ...]
-    dtype: np.dtype
     paths: tuple[Path, ...]
     files: np.ndarray
     offsets: np.ndarray
@@ -69,30 +71,23 @@ class SliceMap:
     # Each slice is a Blosc chunk, in a file that is made anew when it is written.
     is_compressed: bool = False
 
-    @property
-    def slice_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
-
     def levels(self) -> list["SliceMap"]:
         return [self, *(self.coarser.levels() if self.coarser else [])]
 
 
-class Format:
+class Format(Protocol):
     """An output format: one file, or a folder if `is_folder`. `path` is `OUT` or `OUT.partial`."""
 
-    is_folder = False
+    is_folder: bool = False
 
     def space(self, volume: Description) -> int:
         """The bytes that the output will take. Refuses a volume that the format cannot hold."""
-        raise NotImplementedError
 
     def lay_out(self, path: Path, volume: Description) -> None:
         """Create the output with its record, and reserve the space for its slices."""
-        raise NotImplementedError
 
     def places(self, path: Path, volume: Description) -> SliceMap:
         """Where the slices go, in an output that `lay_out` has created."""
-        raise NotImplementedError
 
     def holds(self, places: SliceMap, indices: Iterable[int]) -> bool:
         """Whether a level's files are there, and long enough for these slices."""
@@ -106,11 +101,9 @@ class Format:
 
     def read_record(self, path: Path) -> dict[str, Any] | None:
         """The record of an existing output, or None if this program did not write it."""
-        raise NotImplementedError
 
     def amend(self, path: Path, volume: Description) -> None:
         """Update the record's numbers in place, durably."""
-        raise NotImplementedError
 
     def own_names(self, record: dict[str, Any] | None) -> set[str]:
         """The relative paths that this program writes in a folder with this record."""

@@ -14,9 +14,9 @@ from gdsbatch.formats.volumes.base import (
     own_record,
     padded_record,
 )
-from gdsbatch.formats.volumes.tiff_folder import resolution_tags
+from gdsbatch.formats.volumes.tiff_folder import page_options
 from gdsbatch.runtime.durable import reserve, write_at
-from gdsbatch.runtime.sizes import BLOCK, MIB
+from gdsbatch.runtime.sizes import MIB
 
 # In the range that TIFF leaves to programs' own use.
 _RECORD_TAG = 65351
@@ -35,16 +35,9 @@ class BigTiffFormat(Format):
         # OME has no name for the other types, so tifffile's own description holds their metadata.
         is_ome = volume.dtype.name not in ("float16", "int64", "uint64")
         with tifffile.TiffWriter(path, bigtiff=True, ome=is_ome) as writer:
+            tags = [(_RECORD_TAG, "s", 0, padded_record(volume), True)]
             writer.write(
-                shape=volume.shape,
-                dtype=volume.dtype,
-                photometric="minisblack",
-                rowsperstrip=volume.shape[1],
-                metadata=metadata,
-                software="gdsbatch",
-                align=BLOCK,
-                extratags=[(_RECORD_TAG, "s", 0, padded_record(volume), True)],
-                **resolution_tags(volume),
+                shape=volume.shape, metadata=metadata, extratags=tags, **page_options(volume)
             )
         reserve(path, path.stat().st_size)
 

@@ -35,25 +35,18 @@ class _Head(io.BytesIO):
         return len(data)
 
 
-def resolution_tags(volume: Description) -> dict[str, Any]:
-    voxel = volume.details.get("voxel_size")
-    return {"resolution": (10 / voxel,) * 2, "resolutionunit": "CENTIMETER"} if voxel else {}
+def page_options(volume: Description) -> dict[str, Any]:
+    """Keywords for tifffile that give each slice one block-aligned strip, and its resolution."""
+    options: dict[str, Any] = {"dtype": volume.dtype, "photometric": "minisblack"}
+    if voxel := volume.details.get("voxel_size"):
+        options |= {"resolution": (10 / voxel,) * 2, "resolutionunit": "CENTIMETER"}
+    return {**options, "rowsperstrip": volume.shape[1], "align": BLOCK, "software": "gdsbatch"}
 
 
 def _header(volume: Description) -> bytes:
-    head = _Head()
+    head, options = _Head(), page_options(volume)
     with tifffile.TiffWriter(head, bigtiff=volume.slice_bytes >= (1 << 32) - MIB) as writer:
-        place = writer.write(
-            shape=volume.shape[1:],
-            dtype=volume.dtype,
-            photometric="minisblack",
-            rowsperstrip=volume.shape[1],
-            metadata=None,
-            software="gdsbatch",
-            align=BLOCK,
-            returnoffset=True,
-            **resolution_tags(volume),
-        )
+        place = writer.write(shape=volume.shape[1:], metadata=None, returnoffset=True, **options)
     if place != (BLOCK, volume.slice_bytes):
         raise OSError(f"tifffile placed the pixels at {place}, not after one block")
     return head.getvalue()[:BLOCK].ljust(BLOCK, b"\0")

@@ -130,7 +130,8 @@ class Router:
                 layout = self._filled_for(first)
                 source.fetcher.free_idle_staging()
                 settings = source.device, source.engine, source.limit, source.fetcher.tally
-                with closing(Streamer(layout, *settings)) as streamer:
+                streamer = Streamer(layout, *settings)
+                with closing(streamer.fetcher):
                     yield from map(mark_served, streamer.stream(wanted()))
         except (Error, OSError) as error:
             if key_errors:

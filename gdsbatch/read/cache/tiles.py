@@ -96,9 +96,8 @@ class Tiles:
     def covering(self, window: Window) -> set[int]:
         """The numbers of the tiles that hold a window's chunks."""
         layout = self._source.layout
-        places = (
-            _places(layout, window) // np.floor_divide(self._tiled.chunks, layout.chunks)[:, None]
-        )
+        chunks_per_tile = np.floor_divide(self._tiled.chunks, layout.chunks)
+        places = _places(layout, window) // chunks_per_tile[:, None]
         return set(np.unique(np.ravel_multi_index(tuple(places), self._tiled.grid)).tolist())
 
     def _path(self, number: int) -> Path:
@@ -170,12 +169,9 @@ class Tiles:
                 paths[done.start].rename(self._path(numbers[done.start]))
                 source.fetcher.tally.add(Counts(bytes_cached=self.file_size))
 
-        with (
-            closing(
-                attach(places, source.device, source.engine, source.room // _TILES_HELD)
-            ) as writer,
-            closing(source.read(self.windows_to_fill(numbers), source.room // 2)) as decoded,
-        ):
+        decoded = source.read(self.windows_to_fill(numbers), source.room // 2)
+        writer = attach(places, source.device, source.engine, source.room // _TILES_HELD)
+        with closing(writer), closing(decoded):
             for slot in range(len(paths)):
                 part = next(decoded).transpose(tiled.order)
                 tile[tuple(map(slice, part.shape))] = part

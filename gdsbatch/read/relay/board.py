@@ -7,7 +7,6 @@ side writes to the other's memory and polls only its own, so polling never cross
 
 import enum
 import time
-from typing import NamedTuple
 
 import numpy as np
 
@@ -53,15 +52,6 @@ class Status(enum.IntEnum):
     STOPPED = 5
 
 
-class Posts(NamedTuple):
-    """Newly posted requests, as arrays with one element for each."""
-
-    slot: np.ndarray
-    offset: np.ndarray
-    size: np.ndarray
-    destination: np.ndarray
-
-
 class Board:
     """The request slots and their answers, for `capacity` requests at once."""
 
@@ -90,8 +80,8 @@ class Board:
         fields = [*map(address_of, arrays), self.capacity, round(self.timeout * 1e9)]
         return np.array([(fields,)], [("fields", np.int64, len(fields))])
 
-    def take(self, expected: int) -> Posts:
-        """The requests posted since the last call. Each must be answered.
+    def take(self, expected: int) -> np.ndarray:
+        """The slots of the requests posted since the last call. Each must be answered.
 
         It waits briefly for `expected` of them, since serving many costs little more than serving
         one.
@@ -101,7 +91,7 @@ class Board:
             if time.perf_counter() > deadline:
                 break
         self._seen[slots] = self.posted[slots]
-        return Posts(slots, *self.requests[slots].T)
+        return slots
 
     def answer(self, slots: np.ndarray, statuses: np.ndarray) -> None:
         self._host_answers[slots] = self._seen[slots] + statuses

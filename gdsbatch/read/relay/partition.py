@@ -6,11 +6,9 @@ green context, which has all but the smallest possible group of multiprocessors.
 """
 
 import functools
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from gdsbatch.read.relay.board import Board
 from gdsbatch.runtime.device import Device
 from gdsbatch.runtime.driver import install_advice
 from gdsbatch.runtime.errors import InputError
@@ -45,24 +43,3 @@ def confined_stream(device: Device) -> Any:
             f"{install_advice()}"
         ) from error
     return device.xp.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
-
-
-class GpuLaunch:
-    def __init__(
-        self,
-        board: Board,
-        kernel: Any,
-        grid: tuple[int, ...],
-        block: tuple[int, ...],
-        arguments: Sequence[Any],
-        shared: int,
-    ) -> None:
-        self._stream = confined_stream(board.device)
-        with self._stream:
-            kernel(grid, block, (board.argument(), *arguments), shared_mem=shared)
-
-    def has_ended(self) -> bool:
-        return self._stream.done
-
-    def join(self) -> None:
-        self._stream.synchronize()

@@ -82,8 +82,11 @@ class Requester:
         return Status.TIMED_OUT if self._board.counters[TIMED_OUT] else Status.PENDING
 
 
-class ThreadLaunch:
-    """Calls `kernel(requester, thread, *arguments)` for each thread's number."""
+class ThreadStream:
+    """Calls `kernel(requester, thread, *arguments)` for each thread's number.
+
+    It is waited for like the CuPy stream on which a GPU kernel runs.
+    """
 
     def __init__(
         self,
@@ -102,10 +105,11 @@ class ThreadLaunch:
         self._pool = ThreadPoolExecutor(workers, "gdsbatch-kernel")
         self._workers = [self._pool.submit(work) for _ in range(workers)]
 
-    def has_ended(self) -> bool:
+    @property
+    def done(self) -> bool:
         return all(worker.done() for worker in self._workers)
 
-    def join(self) -> None:
+    def synchronize(self) -> None:
         self._pool.shutdown()
         for worker in self._workers:
             worker.result()

@@ -3,10 +3,9 @@
 import gc
 import threading
 import time
-import weakref
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +13,10 @@ from gdsbatch.read.coalesce import Requests
 from gdsbatch.read.counts import Counts
 from gdsbatch.read.fetcher import Fetcher
 from gdsbatch.read.ranges import fetch_to, is_fillable, is_outside, outside_error
-from gdsbatch.read.relay.board import Board, Posts, Status
-from gdsbatch.read.relay.partition import GpuLaunch, confined_stream
-from gdsbatch.read.relay.requester_cpu import ThreadLaunch
+from gdsbatch.read.reader import Reader
+from gdsbatch.read.relay.board import Board, Status
+from gdsbatch.read.relay.partition import confined_stream
+from gdsbatch.read.relay.requester_cpu import ThreadStream
 from gdsbatch.runtime.device import Device, address_of, device_of
 from gdsbatch.runtime.errors import InputError, StorageError
 from gdsbatch.runtime.files import File
@@ -24,7 +24,7 @@ from gdsbatch.runtime.files import File
 _IDLE_SECONDS = 20e-6
 
 
-class RequestQueue:
+class RequestQueue(Reader):
     """A file that kernels read from, as `gdsbatch.open_queue` returns it.
 
     It runs one kernel at a time.
@@ -44,35 +44,16 @@ class RequestQueue:
     """
 
     def __init__(self, file: File, board: Board, fetcher: Fetcher) -> None:
-        self._file, self._board, self._fetcher = file, board, fetcher
+        super().__init__(fetcher)
+        self._file, self._board = file, board
         self._running = threading.Lock()
-        self._close = weakref.finalize(self, fetcher.close)
         if board.device.is_gpu:
             confined_stream(board.device)
             _warm_up(fetcher, file)
 
-    @property
-    def device(self) -> str:
-        return str(self._board.device)
-
-    @property
-    def stats(self) -> Counts:
-        """`requests`, `transfers` and `bytes_read` so far."""
-        return self._fetcher.tally.counts
-
     def __repr__(self) -> str:
         engine = self._fetcher.engine.name
         return f"<gdsbatch queue for {self._file.path}, to {self.device} by {engine}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Free the staging memory and close the file."""
-        self._close()
 
     def run(
         self,
@@ -120,28 +101,27 @@ class RequestQueue:
             # garbage collector from freeing older arrays until it has ended.
             gc.freeze()
             try:
-                launch = (
-                    GpuLaunch(board, kernel, tuple(grid), tuple(block), arguments, shared_mem)
-                    if device.is_gpu
-                    else ThreadLaunch(board, kernel, (*grid, *block), arguments)
-                )
-                refusal = self._relay(launch, arguments)
+                if device.is_gpu:
+                    stream, values = confined_stream(device), (board.argument(), *arguments)
+                    with stream:
+                        kernel(tuple(grid), tuple(block), values, shared_mem=shared_mem)
+                else:
+                    stream = ThreadStream(board, kernel, (*grid, *block), arguments)
+                refusal = self._relay(stream, arguments)
             finally:
                 gc.unfreeze()
             self._raise_faults(refusal)
 
-    def _relay(
-        self, launch: GpuLaunch | ThreadLaunch, arguments: Sequence[Any]
-    ) -> InputError | None:
+    def _relay(self, stream: Any, arguments: Sequence[Any]) -> InputError | None:
         """Serve requests until the kernel ends. Returns the error for the first invalid one."""
         board, refusal, answered = self._board, None, 0
         try:
             arrays = [a for a in arguments if is_fillable(a) and device_of(a) == board.device]
             spans = [(address_of(array), address_of(array) + array.nbytes) for array in arrays]
             while True:
-                has_ended, posts = launch.has_ended(), board.take(answered)
-                if answered := len(posts.slot):
-                    refused = self._serve(posts, spans)
+                has_ended, slots = stream.done, board.take(answered)
+                if answered := len(slots):
+                    refused = self._serve(slots, spans)
                     refusal = refusal or refused
                 elif has_ended:
                     return refusal
@@ -151,17 +131,17 @@ class RequestQueue:
             board.stop()
             raise
         finally:
-            launch.join()
+            stream.synchronize()
 
-    def _serve(self, posts: Posts, spans: list[tuple[int, int]]) -> InputError | None:
-        slot, offset, size, destination = posts
+    def _serve(self, slots: np.ndarray, spans: list[tuple[int, int]]) -> InputError | None:
+        offset, size, destination = self._board.requests[slots].T
         is_beyond, has_room = is_outside(self._file, offset, size), size == 0
         for start, end in spans:
             has_room |= (destination >= start) & (size <= end - destination)
         is_good = has_room & ~is_beyond
         requests = Requests(np.zeros(is_good.sum(), np.int64), offset[is_good], size[is_good])
         fetch_to(self._fetcher, requests, destination[is_good])
-        self._board.answer(slot, np.where(is_good, Status.DONE.value, Status.BAD_RANGE.value))
+        self._board.answer(slots, np.where(is_good, Status.DONE.value, Status.BAD_RANGE.value))
         self._fetcher.tally.add(Counts(len(requests.size)))
         if is_good.all():
             return None

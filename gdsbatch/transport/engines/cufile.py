@@ -127,7 +127,8 @@ class CufileEngine(Engine):
         parameters["u"]["batch"] = [(e.buffer.address, e.offset, e.start, e.size) for e in entries]
         batch = None
         try:
-            batch = self._idle.pop() if self._idle else self._new_batch()
+            set_up = self._library.batch_io_set_up
+            batch = self._idle.pop() if self._idle else _Batch(set_up(self.batch_size))
             self._library.batch_io_submit(batch.handle, len(entries), parameters.ctypes.data, 0)
         except Exception as error:
             self._refused += [(entry, error) for entry in entries]
@@ -136,9 +137,6 @@ class CufileEngine(Engine):
             return
         batch.entries, batch.parameters = dict(enumerate(entries, 1)), parameters
         self._busy.append(batch)
-
-    def _new_batch(self) -> _Batch:
-        return _Batch(self._library.batch_io_set_up(self.batch_size))
 
     def poll(self, seconds: float) -> list[Completion]:
         deadline = time.monotonic() + seconds

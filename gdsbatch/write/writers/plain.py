@@ -85,9 +85,8 @@ class PlainWriter(Writer):
         self._shared_blocks = set()
         if share and places.slices_per_slot > 1:
             ends = share.slices.start, share.slices.stop
-            self._shared_blocks = {
-                (int(places.offsets[0]) + end * places.slice_bytes) // BLOCK for end in ends
-            }
+            first = int(places.offsets[0])
+            self._shared_blocks = {(first + end * places.slice_bytes) // BLOCK for end in ends}
         header = np.frombuffer(places.header, np.uint8)
         with device.current():
             self._header = device.put(header) if places.header else None
@@ -131,13 +130,10 @@ class PlainWriter(Writer):
                 offset = int(places.offsets[slot]) + len(places.header) + into
                 size = min(most - offset % BLOCK, slot_bytes - into, len(data) - done)
                 header = self._header if into == 0 else None
-                yield _FileRange(
-                    places.paths[places.files[slot]],
-                    offset - (0 if header is None else len(header)),
-                    header,
-                    data[done : done + size],
-                    -slot_bytes % BLOCK if places.padded and into + size == slot_bytes else 0,
-                )
+                path = places.paths[places.files[slot]]
+                start = offset if header is None else offset - len(header)
+                zeros = -slot_bytes % BLOCK if places.padded and into + size == slot_bytes else 0
+                yield _FileRange(path, start, header, data[done : done + size], zeros)
                 done += size
 
     def _send_batch(self, pending: PendingWrite, batch: _Batch) -> None:
