@@ -268,7 +268,7 @@ def test_a_fault_in_a_run_is_that_of_one_entry(file, device, runs, monkeypatch, 
         reads[place].offset = tail
     elif fault == "a closed file":
         reads[place].handle = 1 << 30
-        engine._quick.add(1 << 30)
+        engine._groupable.add(1 << 30)
     else:
         monkeypatch.setattr(aio, "_SETUP", -1)
     outcomes = carry_out(engine, reads)
