@@ -31,8 +31,6 @@ class Messages:
         """Messages that are kept but not shown."""
         return cls(_ignore)
 
-    unheard = silent
-
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)

@@ -1,17 +1,12 @@
 """Every option, once. The Python keywords, the flags, the help and the record come from here."""
 
-import difflib
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from gdsbatch import InputError
 from gdsbatch.toolkit import parse_size
 from recon.settings import parsing
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FILTERS = ("ramp", "shepp-logan", "cosine", "hamming", "hann", "parzen")
 # The most rows or columns of a detector or a slice, and the most views.
@@ -273,45 +268,3 @@ def overridden(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, 
     """The options of both, where `strong` wins any conflict."""
     displaced = {old for name in strong for old in _DISPLACES.get(name, ())}
     return {name: value for name, value in weak.items() if name not in displaced} | dict(strong)
-
-
-def parse_options(given: Mapping[str, Any], groups: tuple[str, ...]) -> dict[str, Any]:
-    """Check and convert keywords, over those in the file `config`. None counts as not given."""
-    known, parsed, given = specs(groups), {}, dict(given)
-    if (config := given.pop("config", None)) is not None:
-        from recon.settings.config import read_config
-
-        stored = {name: value for name, value in read_config(config).items() if name in known}
-        return overridden(stored, parse_options(given, groups))
-    for name, value in given.items():
-        if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise InputError(f"{name} is not an option here{hint}")
-        try:
-            if value is not None:
-                parsed[name] = known[name].parse(value)
-        except InputError:
-            raise
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{flag(name)} must be {error}, not {value!r}") from None
-    return parsed
-
-
-def takes_options(*groups: str) -> Callable[[_Function], _Function]:
-    """Spell out a function's `**options` in its signature, for `help` and tab completion."""
-
-    def decorate(function: _Function) -> _Function:
-        signature = inspect.signature(function)
-        *own, _ = signature.parameters.values()
-        keywords = [
-            inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name, None)
-            )
-            for name in ("config", *specs(groups))
-            if name not in signature.parameters
-        ]
-        function.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
-        return function
-
-    return decorate
