@@ -181,7 +181,7 @@ def test_a_late_worker_cannot_change_the_published_volume(
         late.wait()
     else:
         out.publish()
-    with pytest.raises(StorageError, match="no leave to write"):
+    with pytest.raises(StorageError, match="no valid write lease"):
         late.write(0, values + 2)
         late.flush()
     late.close()
