@@ -9,7 +9,7 @@ from gdsbatch.runtime.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from gdsbatch.formats.flat import Raw
-    from gdsbatch.formats.hdf5 import find_dataset, hdf5_layout, open_hdf5, walk
+    from gdsbatch.formats.hdf5 import find_dataset, open_hdf5, walk
     from gdsbatch.formats.layout import Extents, Layout
     from gdsbatch.formats.names import (
         TIFF_SUFFIXES,
@@ -23,24 +23,22 @@ if TYPE_CHECKING:
     from gdsbatch.formats.series import series_layout
     from gdsbatch.formats.volumes.base import Description, SliceMap
     from gdsbatch.formats.volumes.tiff_folder import slice_names
-    from gdsbatch.formats.zarr import find_array, read_small, zarr_layout
+    from gdsbatch.formats.zarr import find_array, read_small
     from gdsbatch.read.array import DiskArray
     from gdsbatch.read.counts import Counts
     from gdsbatch.read.streamer import limit_to_read
     from gdsbatch.runtime import console, driver
     from gdsbatch.runtime.device import CPU, Array, Device, choose_device, cpu_count, device_of
-    from gdsbatch.runtime.driver import gpu_count
     from gdsbatch.runtime.durable import write_at, write_whole
     from gdsbatch.runtime.errors import as_flags, cause, reported_as, unreadable
     from gdsbatch.runtime.files import File
     from gdsbatch.runtime.html import html_table
-    from gdsbatch.runtime.kernels import Kernel, blocks_for, in_threads, launch
+    from gdsbatch.runtime.kernels import Kernel, blocks_for, in_threads
     from gdsbatch.runtime.lazy import lazy_module
     from gdsbatch.runtime.locks import Permit
     from gdsbatch.runtime.lru import LruCache
     from gdsbatch.runtime.mounts import free_space
     from gdsbatch.runtime.sizes import (
-        GIB,
         MIB,
         format_size,
         limit_too_small,
@@ -54,6 +52,6 @@ if TYPE_CHECKING:
     from gdsbatch.write.journal import Journal
     from gdsbatch.write.publishing import PendingOutput
     from gdsbatch.write.writers import attach
-    from gdsbatch.write.writers.base import MOST_STAGING, Edge, Share, Writer, least_staging
+    from gdsbatch.write.writers.base import MOST_STAGING, Share, least_staging
 
 __getattr__ = lazy_exports(__name__)

@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -82,29 +81,6 @@ class Kernel:
 def _compiled(path: Path, options: tuple[str, ...]) -> Any:
     # The #line makes the compiler's messages name the real file.
     return cupy.RawModule(code=f'#line 1 "{path.name}"\n{path.read_text()}', options=options)
-
-
-def launch(
-    package: Any,
-    kernel: str,
-    grid: tuple[int, ...],
-    block: tuple[int, ...],
-    *arguments: Any,
-    shared: int = 0,
-) -> None:
-    """Run `file.cu:function` on the current stream.
-
-    A Python int is passed as `long long` and a float as `double`; other types need a NumPy scalar.
-    """
-    _check_contiguous(arguments)
-    file, name = kernel.split(":")
-    function = _compiled(Path(str(resources.files(package) / file)), NVRTC_OPTIONS).get_function(
-        name
-    )
-    # It is only ever raised, since another thread may be about to launch with more.
-    if shared and shared > function.max_dynamic_shared_size_bytes:
-        function.max_dynamic_shared_size_bytes = shared
-    function(grid, block, arguments, shared_mem=shared)
 
 
 def _check_contiguous(arguments: Iterable[Any]) -> None:

@@ -5,14 +5,13 @@ image is a sum of plane waves, which a non-uniform FFT adds up.
 """
 
 import math
+from functools import cached_property
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, Device, Kernel, cpu_count, in_threads, lazy_module
+from gdsbatch.toolkit import Array, Kernel, cpu_count, in_threads, lazy_module
 from recon.algorithms.base import Algorithm, Sizes
 from recon.algorithms.fft import Workspace, fast_length
-from recon.algorithms.filter import FilterSettings
-from recon.geometry.geometry import Geometry
 
 _GRID_SPECTRA = Kernel(__file__, "fourier.cu", "grid_spectra")
 _CROP = Kernel(__file__, "fourier.cu", "crop")
@@ -40,19 +39,16 @@ class Fourier(Algorithm):
     name = "fourier"
     largest_block = tile_depth = 16
 
-    def __init__(self, geometry: Geometry, device: Device, settings: FilterSettings) -> None:
-        super().__init__(geometry, device, settings)
-        self._size = fast_length(math.ceil(_OVERSAMPLING * geometry.grid.size), 32)
+    @cached_property
+    def _size(self) -> int:
+        return fast_length(math.ceil(_OVERSAMPLING * self.geometry.grid.size), 32)
 
     def memory(self, sizes: Sizes) -> int:
         grids = Workspace.memory(self.device, (sizes.block + 1) // 2, (self._size, self._size))
         tables = 4 * sum(self.geometry.grid.slice_shape) + 128 * sizes.views
         # Each CPU thread spreads into a strip of 16 rows of 16 floats.
-        strips = (
-            0
-            if self.device.is_gpu
-            else min(cpu_count(), self._size // 16) * 1024 * (self._size + 12)
-        )
+        threads = 0 if self.device.is_gpu else min(cpu_count(), self._size // 16)
+        strips = threads * 1024 * (self._size + 12)
         return self.filter.memory(sizes.views, sizes.block) + grids + tables + strips
 
     def allocate(self, sizes: Sizes) -> None:

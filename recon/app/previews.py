@@ -151,9 +151,8 @@ def make_preview(
             jobs = [previewer.slice_job(0.5, {name: value}) for value in values]
             labels = [f"{name} {v:.12g}" if isinstance(v, Real) else f"{name} {v}" for v in values]
         else:
-            count = (
-                len(request.slices) if len(request.slices) <= 3 * _SLICES_SHOWN else _SLICES_SHOWN
-            )
+            total = len(request.slices)
+            count = total if total <= 3 * _SLICES_SHOWN else _SLICES_SHOWN
             jobs = [previewer.slice_job((n + 0.5) / count, {}) for n in range(count)]
             labels = [f"slice {job.slices.start}" for job in jobs]
         keeps_images |= is_stack

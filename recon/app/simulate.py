@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gdsbatch import InputError
+from gdsbatch import InputError, to_numpy
 from gdsbatch.toolkit import (
     MOST_STAGING,
     Array,
@@ -120,10 +120,9 @@ class Simulation:
         return out
 
 
-def simulate(
-    scan: Simulation, path: Path, device: Device, engine: str = "auto", overwrite: bool = False
-) -> None:
+def simulate(scan: Simulation, path: Path, options: Options) -> None:
     """Write a Data Exchange file of uint16 counts, with flats and darks."""
+    device = choose_device(options.device, console.warn)
     if path.suffix.lower() not in (".h5", ".hdf5", ".hdf"):
         raise InputError(f"a simulated scan is an HDF5 file, so {path} should end in .h5")
     if not 0 <= scan.center <= scan.columns - 1:
@@ -145,7 +144,7 @@ def simulate(
             flats = file.create_dataset(f"exchange/{FLATS}", (_FLAT_FRAMES, *frame), np.uint16)
             darks = file.create_dataset(f"exchange/{DARKS}", (_DARK_FRAMES, *frame), np.uint16)
             for number in range(_FLAT_FRAMES):
-                flats[number] = Device().put(detect(beam * xp.ones(frame, np.float32)))
+                flats[number] = to_numpy(detect(beam * xp.ones(frame, np.float32)))
             darks[...] = np.full(frame, DARK_LEVEL, np.uint16)
             file.create_dataset(f"exchange/{ANGLES}", data=scan.angles).attrs["units"] = "degrees"
             for name, places in LENGTHS.items():
@@ -157,8 +156,8 @@ def simulate(
         description = Description(
             shape, np.dtype(np.uint16), details=details, decorate=add_metadata
         )
-        output = PendingOutput(path, overwrite=overwrite)
-        with WritableArray(output, description, device, engine, MOST_STAGING) as volume:
+        output = PendingOutput(path, overwrite=options.overwrite)
+        with WritableArray(output, description, device, options.engine, MOST_STAGING) as volume:
             together = min(max(_PIXELS_AT_ONCE // (scan.rows * scan.columns), 1), 4096)
             for views in cut(range(len(scan.angles)), together):
                 volume[views.start : views.stop] = detect(
@@ -176,6 +175,5 @@ def simulate_command(
     arc = arc or (360 if options.source_to_axis else 180)
     center = round((columns - 1) * 0.512, 2) if center is None else center
     simulation = Simulation(np.linspace(0, arc, views, endpoint=False), center=center, **scan)
-    device = choose_device(options.device, console.warn)
-    simulate(simulation, output, device, options.engine, options.overwrite)
+    simulate(simulation, output, options)
     print(f"{output}: {views} views of {rows} x {columns} over {arc:g} degrees, center {center}")

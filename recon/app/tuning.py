@@ -138,4 +138,4 @@ def tune(
     for slider in sliders.items():
         parsed = with_swept(parsed, slider)
     parsed.setdefault("rings", "none")
-    return Tuner(Previewer(scan, parsed, Messages.silent(), steps), parsed, sliders)
+    return Tuner(Previewer(scan, parsed, Messages(show=None), steps), parsed, sliders)

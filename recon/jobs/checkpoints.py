@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Iterable
 
-from gdsbatch.toolkit import Array, Journal, Writer
+from gdsbatch.toolkit import Array, Journal, SliceMap, attach
+from recon.pipeline.context import Context
 from recon.prepare.damage import DamageLog
 
 # With the time that a flush takes, this is the most finished work that a kill can lose.
@@ -19,9 +20,9 @@ def save_progress(journal: Journal, damage: DamageLog, durable: Iterable[range])
 class CheckpointingWriter:
     """Writes slices, while a thread of its own flushes the finished ones and records them."""
 
-    def __init__(self, writer: Writer, journal: Journal, damage: DamageLog, first: int) -> None:
-        self._writer = writer
-        self._journal, self._damage, self._first = journal, damage, first
+    def __init__(self, places: SliceMap, journal: Journal, context: Context, staging: int) -> None:
+        self._writer = attach(places, context.device, context.loader.engine, staging)
+        self._journal, self._damage = journal, context.damage
         self._error: Exception | None = None
         self._is_ending = threading.Event()
         self._thread = threading.Thread(
@@ -32,7 +33,7 @@ class CheckpointingWriter:
     def write(self, first: int, slices: Array) -> None:
         if self._error:
             raise self._error
-        self._writer.write(first - self._first, slices)
+        self._writer.write(first, slices)
 
     def _checkpoint_regularly(self) -> None:
         try:

@@ -8,17 +8,18 @@ import logging
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gdsbatch import Error, InputError, StorageError
 from gdsbatch.toolkit import (
-    GIB,
+    MIB,
+    Array,
     Counts,
-    Edge,
     Journal,
     Permit,
     Share,
@@ -26,7 +27,7 @@ from gdsbatch.toolkit import (
     attach,
     cause,
     choose_device,
-    gpu_count,
+    driver,
     lazy_module,
     reported_as,
     round_up,
@@ -79,7 +80,8 @@ class _SharedJob:
 
 class _TaskResult(NamedTuple):
     slices: range
-    edges: list[Edge]
+    # Bytes that share a disk block with a neighbouring task, with their file and offset.
+    edges: Sequence[tuple[Path, int, bytes]]
     tallies: Tallies
     messages: Messages
     counts: Counts
@@ -102,7 +104,7 @@ def _run_task(shared: _SharedJob, slices: range) -> _TaskResult | Error:
 
 
 def _reconstruct(shared: _SharedJob, slices: range) -> _TaskResult:
-    request, messages = shared.request, Messages.silent()
+    request, messages = shared.request, Messages(show=None)
     options, first, path = request.options, request.slices.start, shared.places.paths[0]
     placement = shared.placements.get(distributed.get_worker().name)
     if placement:
@@ -119,10 +121,12 @@ def _reconstruct(shared: _SharedJob, slices: range) -> _TaskResult:
         plan = plan_job(job, context, [slices], True, bool(shared.places.coarser))
         share = Share(range(slices.start - first, slices.stop - first), shared.permit)
         writer = attach(shared.places, device, options.engine, plan.write_staging, share)
+
+        def write(first: int, values: Array) -> None:
+            writer.write(share.slices.start + first, values)
+
         with closing(writer):
-            run_to(
-                lambda n, values: writer.write(n - first, values), job, plan, context, no_progress
-            )
+            run_to(write, job, plan, context, no_progress)
             writer.flush()
     result = result_of(job, plan, context, path).as_json()
     return _TaskResult(
@@ -160,9 +164,7 @@ class Workers:
         calibration = calibrated(job, context).calibration
         choices = job.center, job.encoding.span, calibration.usable if calibration else None
         shared = _SharedJob(job.request, *choices, places, permit, self.placements)
-        size = self._task_size(
-            job, sum(map(len, missing)), job.algorithm(context.device).tile_depth
-        )
+        size = self._task_size(job, context, sum(map(len, missing)))
         tasks = [task for span in missing for task in cut(span, size)]
         # The lambda hides the dataclass, which Dask would take apart to look for its own objects.
         futures = self.client.map(
@@ -186,12 +188,13 @@ class Workers:
             **{key: ", ".join(sorted({e.route[key] for e in outcomes})) for key in outcome.route},
         }
 
-    def _task_size(self, job: Job, total: int, slab: int) -> int:
+    def _task_size(self, job: Job, context: Context, total: int) -> int:
         # Where neighbouring tasks read some of the same rows, they are fewer and larger.
-        each, largest = (8, 2 * GIB) if job.geometry.slices_are_rows else (3, 8 * GIB)
+        each, largest = (8, 2048 * MIB) if job.geometry.slices_are_rows else (3, 8192 * MIB)
         workers = max(len(self.placements) or len(self.client.nthreads()), 2)
         size = min(total / (workers * each), largest / 4 / math.prod(job.shape[1:]))
         # Whole slabs are the most efficient, if there are enough of them for every worker.
+        slab = job.algorithm(context.device).tile_depth
         return round_up(math.ceil(size), slab if total >= 4 * workers * slab else 2)
 
 
@@ -270,8 +273,8 @@ def _local_cluster(count: int, stack: ExitStack) -> Any:
 
 def _placements(count: int, device: str) -> dict[int, _Placement]:
     devices = [device]
-    if device in ("auto", "cuda") and gpu_count():
-        devices = [f"cuda:{index}" for index in range(gpu_count())]
+    if device in ("auto", "cuda") and driver.gpu_count():
+        devices = [f"cuda:{index}" for index in range(driver.gpu_count())]
     cores = sorted(os.sched_getaffinity(0))
     return {
         number: _Placement(

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from gdsbatch import Error, InputError, StorageError
-from gdsbatch.toolkit import Description, Journal, PendingOutput, SliceMap, attach, reported_as
+from gdsbatch.toolkit import Description, Journal, PendingOutput, SliceMap, reported_as
 from recon.jobs.checkpoints import CheckpointingWriter, save_progress
 from recon.jobs.cluster import Workers
 from recon.jobs.identity import differences, identity
@@ -145,10 +145,7 @@ class ResumableRun:
         context, journal = self.context, self._journal
         with progress(len(job.slices), job.request.options.quiet, journal.slices_done) as advance:
             if plan:
-                writer = attach(places, context.device, context.loader.engine, plan.write_staging)
-                self._writer = CheckpointingWriter(
-                    writer, journal, context.damage, job.slices.start
-                )
+                self._writer = CheckpointingWriter(places, journal, context, plan.write_staging)
                 run_to(self._writer.write, job, plan, context, advance)
             elif missing and self._workers:
                 permit = self.output.permit()

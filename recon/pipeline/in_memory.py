@@ -13,15 +13,14 @@ from recon.pipeline.progress import progress
 from recon.pipeline.request import JobRequest
 from recon.pipeline.resolving import resolve
 from recon.pipeline.result import Result, result_of
-from recon.pipeline.slab_buffers import InPlace
-from recon.pipeline.streaming import check_volume_fits, run, run_to
+from recon.pipeline.streaming import check_volume_fits, run_in_place, run_to
 
 
 def reconstruct_in_memory(request: JobRequest, context: Context) -> Result:
     with context.device.computing():
         check_route(request, context, None)
         job, is_gpu = resolve(request, context), context.device.is_gpu
-        dtype, first, free = job.encoding.dtype, job.slices.start, CPU.memory_limit(None)
+        dtype, free = job.encoding.dtype, CPU.memory_limit(None)
         check_volume_fits(job, dtype.itemsize, free)
         # On the CPU, the volume and the buffers share one memory.
         limit = None if is_gpu else free - dtype.itemsize * math.prod(job.shape)
@@ -31,12 +30,12 @@ def reconstruct_in_memory(request: JobRequest, context: Context) -> Result:
         volume = np.empty(job.shape, dtype)
 
         def deliver(start: int, slices: Array) -> None:
-            volume[start - first : start - first + len(slices)] = to_numpy(slices)
+            volume[start : start + len(slices)] = to_numpy(slices)
 
         with progress(len(job.slices), request.options.quiet) as advance:
             if plan.buffers:
                 run_to(deliver, job, plan, context, advance)
             else:
-                run(job, plan, context, lambda: InPlace(volume, job.slices), advance)
+                run_in_place(volume, job, plan, context, advance)
         check_finished(job, context)
         return result_of(job, plan, context, volume=volume)

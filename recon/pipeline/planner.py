@@ -18,6 +18,7 @@ from gdsbatch.toolkit import (
     Device,
     format_size,
     least_staging,
+    limit_to_read,
     limit_too_small,
     round_down,
     round_up,
@@ -163,13 +164,9 @@ class _Planner:
         """Each slab sums groups of views. The thicker the slab, the fewer rows are read again."""
         if self._geometry.slices_are_rows:
             return
-        most = min(
-            int(0.7 * limit) // self._slice_bytes,
-            round_up(self._longest, self._algorithm.tile_depth),
-        )
-        slabs = [
-            self._algorithm.tile_depth * n for n in range(most // self._algorithm.tile_depth, 0, -1)
-        ]
+        tile = self._algorithm.tile_depth
+        most = min(int(0.7 * limit) // self._slice_bytes, round_up(self._longest, tile))
+        slabs = [tile * n for n in range(most // tile, 0, -1)]
         slabs = slabs[:: max(len(slabs) // 16, 1)] + [n for n in (32, 24, 16, 8, 4, 2) if n <= most]
         # Multiples of 8, so that the fast kernel groups views as it would in one sweep.
         groups = {round_up(math.ceil(self._views / 2**n), 8) for n in range(1, 20)}
@@ -184,12 +181,11 @@ class _Planner:
         return [slab for span in self._spans for slab in self._slabs_of(span, thickness)]
 
     def _slabs_of(self, span: range, thickness: int) -> list[range]:
-        if self._geometry.slices_are_rows or thickness % self._algorithm.tile_depth:
+        tile = self._algorithm.tile_depth
+        if self._geometry.slices_are_rows or thickness % tile:
             return cut(span, thickness)
         # The fast kernel's tiles are aligned to the whole volume.
-        aligned = cut(
-            range(round_down(span.start, self._algorithm.tile_depth), span.stop), thickness
-        )
+        aligned = cut(range(round_down(span.start, tile), span.stop), thickness)
         return [range(max(slab.start, span.start), slab.stop) for slab in aligned]
 
     def _delivered_together(self, choice: _Choice) -> int:
@@ -241,7 +237,9 @@ class _Planner:
     def _least_reading(self, choice: _Choice) -> int:
         stack = self._preparation.selection.projections
         nbytes = self._block_pixels(choice) * stack.dtype.itemsize
-        return stack.limit_to_read(self._algorithm.device, 2 * nbytes)
+        return (
+            limit_to_read(stack.layout, self._algorithm.device, 2 * nbytes) if stack.layout else 0
+        )
 
     def _least_limit(self, choice: _Choice) -> int:
         staging = max(self._least_staging, min(self._slice_bytes, 4 * MIB)) * self._buffered

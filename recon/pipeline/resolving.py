@@ -49,7 +49,7 @@ def _sampled_span(job: Job, context: Context) -> tuple[float, float]:
     count, samples = _SAMPLES if job.geometry.slices_are_rows else _COSTLY_SAMPLES, []
     for place in sorted({len(job.slices) * (n + 1) // (count + 1) for n in range(count)}):
         # A sample slice may lie outside the beam. The run itself will report any other fault.
-        quiet = Context(context.loader, Messages.silent(), context.clock)
+        quiet = Context(context.loader, Messages(show=None), context.clock)
         with suppress(InputError):
             sample = job.for_slices(job.slices[place : place + 1])
             samples.append(to_numpy(to_device_array(sample, quiet)))

@@ -3,56 +3,22 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
 
 import numpy as np
 
 from gdsbatch.toolkit import Array, Device
+from recon.pipeline.job import Job
 from recon.pipeline.planner import Plan
 
-
-class SlabBuffers(Protocol):
-    def buffer_for(self, slab: range) -> Array:
-        """The array to compute this slab in, waiting for one if need be."""
-
-    def finished(self, slab: range, values: Array) -> None:
-        """The array that `buffer_for` gave now holds the slab."""
-
-    def drain(self) -> None:
-        """Wait until every slab has been passed on."""
-
-    def close(self) -> None: ...
+# A function that is given the number of a slice, and the slices from that one on.
+Deliver = Callable[[int, Array], None]
 
 
-class InPlace:
-    """Slabs are computed where they belong, in an array on the device."""
-
-    def __init__(self, volume: Array, slices: range) -> None:
-        self._volume, self._first = volume, slices.start
-
-    def buffer_for(self, slab: range) -> Array:
-        return self._volume[slab.start - self._first : slab.stop - self._first]
-
-    def finished(self, slab: range, values: Array) -> None:
-        """The slab is already in its place."""
-
-    def drain(self) -> None:
-        """Nothing is queued."""
-
-    def close(self) -> None:
-        """Nothing is held."""
-
-
-class Delivering:
+class SlabBuffers:
     """A thread calls `deliver(first, slices)` for one buffer while the next is computed."""
 
-    def __init__(
-        self,
-        deliver: Callable[[int, Array], None],
-        device: Device,
-        shape: tuple[int, ...],
-        plan: Plan,
-    ) -> None:
+    def __init__(self, deliver: Deliver, device: Device, job: Job, plan: Plan) -> None:
+        shape = plan.slab, *job.shape[1:]
         self._deliver, self._device, self._together = deliver, device, plan.delivered_together
         self._buffers = deque(device.xp.empty(shape, np.float32) for _ in range(plan.buffers))
         self._deliveries: deque[Future[None]] = deque()
@@ -60,12 +26,14 @@ class Delivering:
         self._is_closing = False
 
     def buffer_for(self, slab: range) -> Array:
+        """The array to compute this slab in, waiting for one if need be."""
         if len(self._deliveries) == len(self._buffers):
             self._deliveries.popleft().result()
         self._buffers.rotate()
         return self._buffers[0][: len(slab)]
 
     def finished(self, slab: range, values: Array) -> None:
+        """The array that `buffer_for` gave now holds the slab."""
         self._deliveries.append(
             self._thread.submit(self._deliver_slab, slab, values, self._device.mark())
         )
@@ -79,6 +47,7 @@ class Delivering:
         self._device.synchronize()
 
     def drain(self) -> None:
+        """Wait until every slab has been delivered."""
         while self._deliveries:
             self._deliveries.popleft().result()
 

@@ -13,23 +13,33 @@ from recon.pipeline.context import Context
 from recon.pipeline.job import Job
 from recon.pipeline.planner import Plan, plan_job
 from recon.pipeline.progress import Advance, no_progress
-from recon.pipeline.slab_buffers import Delivering, InPlace, SlabBuffers
+from recon.pipeline.slab_buffers import Deliver, SlabBuffers
 from recon.prepare.preparation import Preparation
 from recon.prepare.row_stream import cut
 
 
-def run_to(
-    deliver: Callable[[int, Array], None], job: Job, plan: Plan, context: Context, advance: Advance
-) -> None:
-    """Call `deliver(first, slices)` in another thread, with slices of the output's type."""
+def run_to(deliver: Deliver, job: Job, plan: Plan, context: Context, advance: Advance) -> None:
+    """Call `deliver` in another thread, with slices of the output's type, numbered from 0."""
 
     def encode(first: int, slices: Array) -> None:
         encoded, clipped = job.encoding.encode(slices)
         context.damage.note("clipped", range(first, first + len(slices)), clipped)
-        deliver(first, encoded)
+        deliver(first - job.slices.start, encoded)
 
-    shape = plan.slab, *job.shape[1:]
-    run(job, plan, context, lambda: Delivering(encode, context.device, shape, plan), advance)
+    preparation, algorithm = _start(job, plan, context)
+    with closing(SlabBuffers(encode, context.device, job, plan)) as buffers:
+        _run_sweeps(plan, preparation, algorithm, context, advance, buffers.buffer_for, buffers)
+        with context.phase("writing"):
+            buffers.drain()
+
+
+def run_in_place(volume: Array, job: Job, plan: Plan, context: Context, advance: Advance) -> None:
+    """Compute each slab where it belongs in `volume`, a float32 array on the device."""
+
+    def place_of(slab: range) -> Array:
+        return volume[slab.start - job.slices.start : slab.stop - job.slices.start]
+
+    _run_sweeps(plan, *_start(job, plan, context), context, advance, place_of)
 
 
 def to_device_array(job: Job, context: Context) -> Array:
@@ -39,7 +49,7 @@ def to_device_array(job: Job, context: Context) -> Array:
     volume = device.xp.empty(job.shape, np.float32)
     limit = device.memory_limit(job.request.options.memory_limit)
     plan = plan_job(job, context, [job.slices], buffered=False, limit=limit)
-    run(job, plan, context, lambda: InPlace(volume, job.slices), no_progress)
+    run_in_place(volume, job, plan, context, no_progress)
     return volume
 
 
@@ -59,27 +69,23 @@ def calibrated(job: Job, context: Context) -> Preparation:
     return preparation
 
 
-def run(
-    job: Job, plan: Plan, context: Context, buffers: Callable[[], SlabBuffers], advance: Advance
-) -> None:
-    """`buffers` is called only once the memory for averaging the flats has been freed."""
+def _start(job: Job, plan: Plan, context: Context) -> tuple[Preparation, Algorithm]:
+    """Average the flats first, so that the memory for that is free again before any buffer."""
     preparation, algorithm = calibrated(job, context), job.algorithm(context.device)
     if preparation.calibration and plan.buffers:
         context.device.trim()
     algorithm.allocate(plan.sizes)
-    with closing(buffers()) as slabs:
-        _run_sweeps(plan, preparation, algorithm, slabs, context, advance)
-        with context.phase("writing"):
-            slabs.drain()
+    return preparation, algorithm
 
 
 def _run_sweeps(
     plan: Plan,
     preparation: Preparation,
     algorithm: Algorithm,
-    buffers: SlabBuffers,
     context: Context,
     advance: Advance,
+    buffer_for: Callable[[range], Array],
+    buffers: SlabBuffers | None = None,
 ) -> None:
     geometry, selection, device = algorithm.geometry, preparation.selection, context.device
     mask = device.put(geometry.grid.circle_mask()) if selection.options.circle_mask else None
@@ -104,17 +110,17 @@ def _run_sweeps(
                     added = part.stop
                 if views.start == needed.views.start:
                     with context.phase("writing"):
-                        out = buffers.buffer_for(slab)
+                        out = buffer_for(slab)
                 with device.nvtx_range("back-projecting"):
                     algorithm.project(slab, views, out)
                 if views.stop == needed.views.stop:
                     if mask is not None:
                         out *= mask
-                    if plan.buffers:
+                    if buffers:
                         # The journal must know of a slab's damage before it records the slab.
                         preparation.collect_damage(context.damage, open_side)
-                    buffers.finished(slab, out)
-                if plan.buffers:
+                        buffers.finished(slab, out)
+                if buffers:
                     # Otherwise the GPU's time would be counted as the next wait for a buffer.
                     device.synchronize()
                 advance(len(slab) * (views.stop - views.start) / len(needed.views))

@@ -1,9 +1,9 @@
 """A scan's rotation axis, from the mean sinogram of a few rows."""
 
-import dataclasses
 import functools
 import math
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,8 @@ def locate_center(
     selection: ScanSelection, loader: FrameLoader, messages: Messages
 ) -> CenterEstimate:
     """The axis as a column of the file, whatever the slices, binning or corrections."""
-    plain: dict[str, Any] = {
-        name: getattr(Options, name) for name in ("bin", *specs((CORRECTIONS,)))
-    }
-    selection = dataclasses.replace(
-        selection, options=dataclasses.replace(selection.options, **plain)
-    )
+    plain: dict[str, Any] = {name: getattr(Options, name) for name in specs(("bin", CORRECTIONS))}
+    selection = replace(selection, options=replace(selection.options, **plain))
     middle = (len(selection.columns) - 1) / 2
     best = CenterEstimate(middle, -1.0)
     for rows in dict.fromkeys(_samples(selection)):
@@ -118,7 +114,7 @@ def _mean_sinogram(
 ) -> np.ndarray:
     preparation = Preparation(selection, loader.device, middle)
     # The run that follows reports bad frames and pixels, for the rows that it uses.
-    preparation.calibrate(rows, loader, Messages.silent())
+    preparation.calibrate(rows, loader, Messages(show=None))
     views = slice(0, len(selection.views))
     keys = preparation.keys(views, rows, 1)
     with closing(loader.stream(selection.projections, keys, loader.limit // 2)) as stream:

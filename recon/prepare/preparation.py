@@ -100,10 +100,8 @@ class Preparation:
     ) -> Iterator[Array]:
         """Attenuation for `cut(rows, length)`, when `read` returns the blocks of `keys`."""
         selection, wide = self.selection, self.views_read(views)
-        fine_rows, fine_length = (
-            selection.file_rows(self._binned_rows(rows)),
-            length * selection.row_bin,
-        )
+        fine_rows = selection.file_rows(self._binned_rows(rows))
+        fine_length = length * selection.row_bin
         blocks = (
             self._correct(read(), wide, part) for part in cut(self.rows_read(rows), fine_length)
         )

@@ -92,9 +92,7 @@ class Scan:
                 *(s.part(None, -0.5 if s.position is None else s.position) for s in self._flats),
                 *(stack.part(None, self.views - 0.5) for stack in after),
             )
-        self._messages = Messages.silent()
-        self._messages.warnings += contents.warnings
-        self._messages.notes += contents.notes
+        self._messages = Messages(None, warnings=[*contents.warnings], notes=[*contents.notes])
         is_view = np.ones(self.views, bool) if contents.is_view is None else contents.is_view
         self.angles: np.ndarray | None = resolve_angles(
             contents.angles, chosen, is_view, self._messages

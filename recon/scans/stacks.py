@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import Array, Device, Layout, device_of, limit_to_read
+from gdsbatch.toolkit import Array, Layout, device_of
 from recon.settings.options import LARGEST_SIZE, MOST_VIEWS
 from recon.settings.parsing import AXES
 
@@ -95,10 +95,6 @@ class Stack:
         # A detector made of modules has gaps in every frame, so compare with the fullest frame.
         has_gaps = self.layout and self.layout.holes == "gaps" and written.any()
         return np.flatnonzero(written < (written.max() if has_gaps else 1))
-
-    def limit_to_read(self, device: Device, nbytes: int) -> int:
-        """The memory that reading needs in order to hold this many bytes ahead."""
-        return limit_to_read(self.layout, device, nbytes) if self.layout else 0
 
     def index(self, key: Key) -> tuple[Any, ...]:
         """The index into the stored array that selects `key`. Regular steps become a slice."""

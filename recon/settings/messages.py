@@ -9,27 +9,15 @@ import numpy as np
 from gdsbatch import InputError
 
 
-def _python_warning(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
-
-
-def _ignore(_: str) -> None:
-    pass
-
-
 @dataclass
 class Messages:
     """Warnings, which cast doubt on the image, and notes, which only say what was decided."""
 
-    show: Callable[[str], None] = _python_warning
+    # With None, warnings are kept but not shown.
+    show: Callable[[str], None] | None = warnings.warn
     strict: bool = False
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-    @classmethod
-    def silent(cls) -> "Messages":
-        """Messages that are kept but not shown."""
-        return cls(_ignore)
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -40,7 +28,8 @@ class Messages:
             raise InputError(f"{message} (--strict makes this warning an error)")
         if message not in self.warnings:
             self.warnings.append(message)
-            self.show(message)
+            if self.show:
+                self.show(message)
 
 
 def listed(numbers: np.ndarray, most: int = 6) -> str:

@@ -87,9 +87,8 @@ class Batch:
                     continue
                 self._wait()
                 self._finishing = finisher.submit(self._finish, run, computed, stem, row)
-                self._finishing_bytes = (
-                    computed.plan.write_staging if computed and computed.plan else 0
-                )
+                plan = computed and computed.plan
+                self._finishing_bytes = plan.write_staging if plan else 0
             self._wait()
         self._save_report()
 
@@ -175,22 +174,21 @@ class Batch:
                 write_whole(self._folder / REPORT, json.dumps(self.report(), indent=2).encode())
 
     def table(self) -> str:
-        lines = [("scan", "status", "output", "shape", "center", "written", "seconds", "warnings")]
+        lines = [["scan", "status", "output", "shape", "center", "written", "seconds", "warnings"]]
         for row in self.rows:
             result, is_run = row.result, "seconds" in row.result
-            lines.append(
-                (
-                    # A name may hold anything, the terminal's control codes too.
-                    "".join(c if c.isprintable() else "?" for c in row.scan),
-                    row.status,
-                    "".join(c if c.isprintable() else "?" for c in os.path.basename(row.output)),
-                    "x".join(map(str, result.get("shape", ()))),
-                    str(result.get("center", "")),
-                    format_size(result["bytes_written"]) if is_run else "",
-                    f"{result['seconds']:.2f}" if is_run else "",
-                    str(len(result["warnings"])) if is_run else "",
-                )
+            cells = (
+                row.scan,
+                row.status,
+                os.path.basename(row.output),
+                "x".join(map(str, result.get("shape", ()))),
+                str(result.get("center", "")),
+                format_size(result["bytes_written"]) if is_run else "",
+                f"{result['seconds']:.2f}" if is_run else "",
+                str(len(result["warnings"])) if is_run else "",
             )
+            # A name may hold anything, the terminal's control codes too.
+            lines.append(["".join(c if c.isprintable() else "?" for c in cell) for cell in cells])
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
         if self._is_dry:
