@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gdsbatch.runtime.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from gdsbatch.formats import names
     from gdsbatch.formats.flat import Raw
     from gdsbatch.formats.hdf5 import find_dataset, open_hdf5, walk
     from gdsbatch.formats.layout import Extents, Layout

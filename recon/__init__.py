@@ -6,7 +6,8 @@ from gdsbatch import __version__ as __version__
 from gdsbatch.toolkit import lazy_exports
 
 if TYPE_CHECKING:
-    from recon.app.api import fbp, find_center, reconstruct
+    from recon.app.api import find_center, reconstruct
+    from recon.app.fbp import fbp
     from recon.app.previews import preview
     from recon.app.tuning import tune
     from recon.prepare.steps import Step

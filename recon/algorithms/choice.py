@@ -17,6 +17,8 @@ def choose_algorithm(
     if geometry.slices_are_rows:
         return (Direct if name == "direct" else Fourier)(geometry, device, settings)
     if name == "fourier":
-        raise InputError("--algorithm fourier is for parallel beam; cone beam takes auto or direct")
+        raise InputError(
+            '`algorithm="fourier"` is for parallel beam; cone beam takes auto or direct'
+        )
     is_fast = name == "auto" and device.is_gpu and FastCone.suits(geometry)
     return (FastCone if is_fast else Cone)(geometry, device, settings)

@@ -1,30 +1,24 @@
-"""The functions that reconstruct: `reconstruct`, `fbp` and `find_center`."""
+"""The functions that take a scan: `reconstruct` and `find_center`."""
 
 import os
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import numpy as np
-
 from gdsbatch import InputError
-from gdsbatch.toolkit import CPU, Array, device_of
+from gdsbatch.toolkit import CPU
 from recon.app.entry_points import ScanOrPath, entry_point
 from recon.jobs.cluster import connected
 from recon.jobs.resumable import ResumableRun
-from recon.pipeline.checks import check_finished
 from recon.pipeline.in_memory import reconstruct_in_memory
 from recon.pipeline.request import open_request
-from recon.pipeline.resolving import resolve
 from recon.pipeline.result import Result
-from recon.pipeline.streaming import to_device_array
 from recon.prepare.center import locate_center
 from recon.prepare.center_search import CenterEstimate
 from recon.prepare.steps import Step
-from recon.scans.scan import Scan
 from recon.settings.config import parse_options
-from recon.settings.keywords import CenterKeywords, FbpKeywords, ReconstructKeywords
+from recon.settings.keywords import CenterKeywords, ReconstructKeywords
 from recon.settings.messages import Messages
-from recon.settings.options import ALL_GROUPS, CENTER_OPTIONS, IMAGE_OPTIONS
+from recon.settings.options import ALL_GROUPS, CENTER_OPTIONS
 from recon.settings.signatures import takes_options
 
 
@@ -70,7 +64,7 @@ def reconstruct(
     if client or parsed.keys() & {"workers", "scheduler"}:
         raise InputError("workers write their own slices, so they need an output path")
     if parsed.get("compress"):
-        raise InputError("--compress needs an output named .zarr")
+        raise InputError("`compress=` needs an output named .zarr")
     return reconstruct_in_memory(*open_request(scan, parsed, Messages(), steps))
 
 
@@ -118,46 +112,3 @@ def estimate_center(
     request, context = open_request(scan, options, messages)
     with context.device.computing():
         return locate_center(request.selection, context.loader, messages)
-
-
-@entry_point
-@takes_options(values="attenuation")
-def fbp(attenuation: Array, angles: Any, **options: Unpack[FbpKeywords]) -> Array:
-    """Filtered back-projection in memory. With a cone beam's three lengths, it is FDK.
-
-    Parameters
-    ----------
-    attenuation
-        Line integrals as (views, rows, columns), or one sinogram as (views, columns). A CuPy array
-        is reconstructed on its own GPU, on the current stream.
-    angles
-        One for each view, in degrees unless `angle_unit="rad"`; or a range such as "0:180".
-
-    Returns
-    -------
-    array
-        float32 (slices, y, x), or one image for one sinogram, as the kind of array that was given.
-
-    Examples
-    --------
-    >>> image = recon.fbp(sinogram, "0:180", center=255.5)
-    >>> volume = recon.fbp(
-    ...     views, "0:360", source_to_axis=150, source_to_detector=300, pixel_size=0.2
-    ... )
-    """
-    home = device_of(attenuation)
-    attenuation = attenuation if home.is_gpu else np.asarray(attenuation)
-    parsed = {"values": "attenuation"} | parse_options(options, IMAGE_OPTIONS)
-    if home.is_gpu and parsed.get("device", "auto") == "auto":
-        parsed["device"] = str(home)
-    is_sinogram = attenuation.ndim == 2
-    scan = Scan(attenuation, axes=parsed.pop("axes", ("views", "columns") if is_sinogram else None))
-    request, context = open_request(scan, parsed | {"angles": angles, "quiet": True}, Messages())
-    if context.device == home:
-        with home.current():
-            job = resolve(request, context)
-            volume = to_device_array(job, context)
-            check_finished(job, context)
-    else:
-        volume = home.put(reconstruct_in_memory(request, context).volume)
-    return volume[0] if is_sinogram else volume

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gdsbatch.toolkit import as_flags, console, lazy_module
 from recon.app.api import estimate_center, reconstruct_to_disk
 from recon.scans.scan import open_scan
-from recon.settings.messages import Messages
+from recon.settings.messages import Messages, with_flags
 
 # These bring in Pillow, which `recon run` should not wait for.
 if TYPE_CHECKING:
@@ -20,9 +20,13 @@ else:
     lists, runner = lazy_module("recon.jobs.batch.lists"), lazy_module("recon.jobs.batch.runner")
 
 
+def _print_json(facts: dict[str, Any]) -> None:
+    print(json.dumps(with_flags(facts)))
+
+
 def _report(facts: Any, text: str, options: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(facts))
+        _print_json(facts)
     if not options.get("quiet"):
         print(as_flags(text), file=sys.stderr if as_json else sys.stdout)
 
@@ -56,7 +60,7 @@ def preview(
     made = previews.make_preview(previewer, output, sweep, options.get("overwrite", False), False)
     if as_json:
         facts = {key: getattr(made, key) for key in ("labels", "center", "bytes_read", "warnings")}
-        print(json.dumps({"output": str(output), **facts}))
+        _print_json({"output": str(output), **facts})
     elif not options.get("quiet"):
         print(f"{output}: {len(made.labels)} images, from {made.labels[0]} to {made.labels[-1]}")
 
@@ -71,16 +75,17 @@ def info(scan: str, options: dict[str, Any], origins: dict[str, str], as_json: b
         values = {name: value for name, (value, _) in facts.items()}
         places = {name: origins.get(at, at) for name, (_, at) in facts.items() if at}
         remarks = {"origins": places, "warnings": said.warnings, "notes": said.notes}
-        print(json.dumps(values | remarks))
+        _print_json(values | remarks)
         return
     for name, value, origin in opened._table():
         print(f"{name:<22}{value:<20}{origins.get(origin, origin)}".rstrip())
     for note in said.notes:
-        print(f"note: {note}")
+        print(f"note: {as_flags(note)}")
 
 
 def center(scan: str, options: dict[str, Any], as_json: bool) -> None:
     found = estimate_center(scan, options, messages := Messages(console.warn))
-    print(
-        json.dumps(found._asdict() | {"warnings": messages.warnings}) if as_json else found.center
-    )
+    if as_json:
+        _print_json(found._asdict() | {"warnings": messages.warnings})
+    else:
+        print(found.center)

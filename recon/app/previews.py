@@ -31,7 +31,6 @@ from recon.settings.messages import Messages
 from recon.settings.options import (
     IMAGE_GROUPS,
     IMAGE_OPTIONS,
-    flag,
     overridden,
     specs,
 )
@@ -98,13 +97,13 @@ def sweep_values(sweep: Any) -> tuple[str, list[Any]]:
     parts = sweep.split("=", 1) if isinstance(sweep, str) else sweep
     if not isinstance(parts, list | tuple) or len(parts) != 2:
         raise InputError(
-            f"--sweep must be like center=290:300:0.5 or filter=ramp,hann, not {sweep!r}"
+            f"`sweep=` must be like center=290:300:0.5 or filter=ramp,hann, not {sweep!r}"
         )
     name, values = option_name(str(parts[0])), parts[1]
     if isinstance(values, str):
         values = _steps(name, values) if ":" in values else values.split(",")
     if not hasattr(values, "__len__") or not 1 <= len(values) <= MOST_IMAGES:
-        raise InputError(f"--sweep takes from 1 to {MOST_IMAGES} values of {flag(name)}")
+        raise InputError(f"`sweep=` takes from 1 to {MOST_IMAGES} values of `{name}=`")
     return name, [parse_options({name: value}, IMAGE_GROUPS).get(name) for value in values]
 
 
@@ -116,7 +115,7 @@ def _steps(name: str, text: str) -> Sequence[float]:
         count = math.ceil((stop - start) / step - 1e-9)
     except (ValueError, ZeroDivisionError, OverflowError):
         raise InputError(
-            f"--sweep {name}={text} must be START:STOP:STEP, with STOP excluded"
+            f'`sweep="{name}={text}"` must be START:STOP:STEP, with STOP excluded'
         ) from None
     return [float(f"{start + n * step:.12g}") for n in range(min(count, MOST_IMAGES + 1))]
 
@@ -186,9 +185,11 @@ def _check_output(output: Path, request: JobRequest, overwrite: bool) -> bool:
     if output.suffix.lower() not in (".png", ".tif", ".tiff"):
         raise InputError(f"a preview is a .png sheet or a .tif stack, not {output}")
     if output.resolve() in {file.path for file in request.selection.files}:
-        raise InputError(f"{output} would replace the input; choose another -o")
+        raise InputError(f"{output} would replace the input; choose another `output=`")
     if output.exists() and not overwrite:
-        raise InputError(f"{output} exists; replace it with --overwrite, or choose another -o")
+        raise InputError(
+            f"{output} exists; replace it with `overwrite=True`, or choose another `output=`"
+        )
     return output.suffix.lower() != ".png"
 
 

@@ -230,7 +230,7 @@ def connected(options: dict[str, Any], client: Any = None) -> Iterator[Workers |
         yield None
         return
     if sum(map(bool, (count, address, client))) > 1:
-        raise InputError("give only one of --workers, --scheduler and a client")
+        raise InputError("give only one of `workers=`, `scheduler=` and a client")
     if not find_spec("distributed"):
         raise InputError('workers need Dask. In a clone, run: pip install ".[dask]"')
     if client and not isinstance(client, distributed.Client):
@@ -244,7 +244,7 @@ def connected(options: dict[str, Any], client: Any = None) -> Iterator[Workers |
                 address, set_as_default=False, timeout=_CONNECT_SECONDS
             )
         except (OSError, ValueError) as error:
-            raise InputError(f"cannot reach --scheduler {address}: {cause(error)}") from error
+            raise InputError(f'cannot reach `scheduler="{address}"`: {cause(error)}') from error
         if address:
             stack.enter_context(closing(client))
         yield Workers(client, placements)

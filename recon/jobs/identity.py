@@ -46,13 +46,14 @@ def identity(request: JobRequest) -> dict[str, Any]:
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], center: float) -> list[str]:
     """How two identities differ. Giving the `center` that the old run found is no difference."""
     defaults = {flag(name): value for name, value in Options().record().items()}
+    keywords = {flag(name): f"`{name}=`" for name in Options().record()}
 
     def shown(parts: Mapping[str, Any], name: str) -> Any:
         value = parts.get(name, defaults.get(name))
         return "not given" if value is None else value
 
     return [
-        f"{name} was {shown(old, name)}, and is now {shown(new, name)}"
+        f"{keywords.get(name, name)} was {shown(old, name)}, and is now {shown(new, name)}"
         for name in dict.fromkeys([*old, *new])
         if old.get(name) != new.get(name) and (name, new.get(name)) != ("--center", center)
     ]

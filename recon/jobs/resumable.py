@@ -97,7 +97,7 @@ class ResumableRun:
         if changes:
             raise InputError(
                 f"{self.output.partial} was begun as another job: {'; '.join(changes)}. "
-                "Run it as before to finish it, or discard it with --restart"
+                "Run it as before to finish it, or discard it with `restart=True`"
             )
         self._journal = journal
         self.context.damage.merge(state.get("findings", {}))

@@ -35,11 +35,11 @@ def check_route(request: JobRequest, context: Context, output: Path | None) -> N
     if not request.options.require_gds:
         return
     if request.options.compress:
-        raise InputError("--require-gds: --compress writes from host memory; leave one out")
+        raise InputError("`require_gds=True`: `compress=` writes from host memory; leave one out")
     for path, (engine, mode) in routes(request, context, output).items():
         if mode != "direct":
             raise InputError(
-                f"--require-gds: GDS is {mode} for {path} with the {engine} engine on "
+                f"`require_gds=True`: GDS is {mode} for {path} with the {engine} engine on "
                 f"{context.device}; `gdsbatch doctor {path.parent}` says why"
             )
 
@@ -57,5 +57,5 @@ def check_finished(job: Job, context: Context) -> None:
     elif is_much and not job.request.options.output_range:
         context.messages.warn(
             f"{clipped} values lie outside the automatic range {span}, and are clipped; "
-            "--output-range sets it"
+            "`output_range=` sets it"
         )

@@ -105,8 +105,8 @@ def plan_job(
     if plan.limit_to_read_once:
         context.messages.note(
             f"a slab's rows do not fit the memory limit, so each row is read "
-            f"{plan.reads_per_row:.1f} times; --memory-limit "
-            f"{format_size(plan.limit_to_read_once)} would read it once"
+            f"{plan.reads_per_row:.1f} times; "
+            f'`memory_limit="{format_size(plan.limit_to_read_once)}"` would read it once'
         )
     return plan
 

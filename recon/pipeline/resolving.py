@@ -57,5 +57,5 @@ def _sampled_span(job: Job, context: Context) -> tuple[float, float]:
     if not samples:
         # This raises the error that every sample met, if it is not particular to those slices.
         to_device_array(job.for_slices(job.slices[:1]), context)
-        raise InputError("no sample slice could be reconstructed; give --output-range")
+        raise InputError("no sample slice could be reconstructed; give `output_range=`")
     return span_of(samples)

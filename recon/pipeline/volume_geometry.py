@@ -26,11 +26,11 @@ def voxel_in_pixels(selection: ScanSelection) -> float:
     if options.voxel_size is None:
         return options.bin
     if selection.source is None or selection.pixel is None:
-        raise InputError("--voxel-size is for cone beam; for parallel beam, use --bin")
+        raise InputError("`voxel_size=` is for cone beam; for parallel beam, use `bin=`")
     voxel = options.voxel_size / selection.pixel
     if not _VOXEL_RANGE[0] <= voxel / options.bin <= _VOXEL_RANGE[1]:
         raise InputError(
-            f"--voxel-size {options.voxel_size:g} mm must be within a factor of "
+            f"`voxel_size=` is {options.voxel_size:g} mm, but must be within a factor of "
             f"{_VOXEL_RANGE[1]} of the {selection.pixel * options.bin:g} mm that a pixel sees"
         )
     return voxel
@@ -41,16 +41,18 @@ def choose_slices(selection: ScanSelection) -> tuple[range, int]:
     options, rows, voxel = selection.options, selection.scan.rows, voxel_in_pixels(selection)
     total = math.floor(rows / voxel + _ROUNDING) if rows > 1 else 1
     if not total:
-        raise InputError(f"--voxel-size is {voxel:.3g} rows high, but the scan has only {rows}")
+        raise InputError(f"`voxel_size=` is {voxel:.3g} rows high, but the scan has only {rows}")
     if options.rows is None:
-        return within(options.slices, total, "--slices", "slices"), total
+        return within(options.slices, total, "`slices=`", "slices"), total
     if options.slices is not None:
-        raise InputError("give --slices or --rows, not both")
-    level = within(options.rows, rows, "--rows", "rows")
+        raise InputError("give `slices=` or `rows=`, not both")
+    level = within(options.rows, rows, "`rows=`", "rows")
     first, stop = level.start / voxel + _ROUNDING, level.stop / voxel - _ROUNDING
     slices = range(math.floor(first), min(math.ceil(stop), total))
     if not slices:
-        raise InputError(f"--rows {level.start}:{level.stop} lie beyond the last of {total} slices")
+        raise InputError(
+            f'`rows="{level.start}:{level.stop}"` lie beyond the last of {total} slices'
+        )
     return slices, total
 
 
@@ -58,8 +60,8 @@ def build_geometry(selection: ScanSelection, center: float, messages: Messages) 
     options, used = selection.options, selection.columns
     if not used.start - 0.5 <= center <= used.stop - 0.5:
         raise InputError(
-            f"--center {center:g} is outside columns {used.start}:{used.stop}; "
-            "it is a column of the file, whatever --columns and --bin are"
+            f"`center={center:g}` is outside columns {used.start}:{used.stop}; "
+            "it is a column of the file, whatever `columns=` and `bin=` are"
         )
     rows, columns = selection.binned_shape
     axis = (center - used.start + 0.5) / options.bin - 0.5
@@ -69,11 +71,11 @@ def build_geometry(selection: ScanSelection, center: float, messages: Messages) 
     if is_offset and not options.size:
         size = round_up(math.ceil(2 * max(axis + 0.5, columns - 0.5 - axis)), 64)
     if size > LARGEST_SIZE:
-        raise InputError(f"slices of {size} voxels pass the limit of {LARGEST_SIZE}; use --bin")
+        raise InputError(f"slices of {size} voxels pass the limit of {LARGEST_SIZE}; use `bin=`")
     across, along = options.region or (None, None)
     region = (
-        within(across, size, "--region", "rows of a slice"),
-        within(along, size, "--region", "columns of a slice"),
+        within(across, size, "`region=`", "rows of a slice"),
+        within(along, size, "`region=`", "columns of a slice"),
     )
     center_row = (selection.center_row + 0.5) / selection.row_bin - 0.5
     source = selection.source and selection.source / options.bin
@@ -92,11 +94,11 @@ def _is_offset(selection: ScanSelection, is_aside: bool, messages: Messages) -> 
     if wanted == "off" or (wanted == "auto" and not is_aside):
         return False
     if is_full_turn(selection.angles):
-        messages.note("reconstructed as an offset scan (--offset-scan off prevents that)")
+        messages.note('reconstructed as an offset scan (`offset_scan="off"` prevents that)')
         return True
     if wanted == "on":
         raise InputError(
-            "--offset-scan on needs views all the way round, but these span "
+            '`offset_scan="on"` needs views all the way round, but these span '
             f"{np.degrees(np.ptp(selection.angles)):.1f} degrees"
         )
     return False
@@ -107,9 +109,9 @@ def _check_source(geometry: Geometry) -> None:
     corner = grid.size * grid.voxel / math.sqrt(2)
     if source and source <= corner:
         raise InputError(
-            f"the source would lie inside the volume: --source-to-axis is {source * pixel:g} mm, "
+            f"the source would lie inside the volume: `source_to_axis=` is {source * pixel:g} mm, "
             f"and {grid.size} voxels of {grid.voxel * pixel:g} mm reach {corner * pixel:g} mm from "
-            "the axis. Check the units of the lengths, or lower --size"
+            "the axis. Check the units of the lengths, or lower `size=`"
         )
 
 
@@ -124,5 +126,5 @@ def _warn_of_missing_arc(geometry: Geometry, messages: Messages) -> None:
         messages.warn(
             f"{np.degrees(missing):.1f} degrees of arc are missing from the "
             f"{np.degrees(needed):.1f} that this scan needs, which streaks the image; "
-            "check --angles, --angle-unit and --views"
+            "check `angles=`, `angle_unit=` and `views=`"
         )

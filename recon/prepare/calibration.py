@@ -158,19 +158,19 @@ def _judge(
     if len(levels) and (not lit.any() or np.nanmax(levels) <= 0):
         raise InputError(
             f"the flat frames of {selection.name} are blank in rows {rows[0]}:{rows[-1] + 1}; "
-            "give --flats or --flat-value"
+            "give `flats=` or `flat_value=`"
         )
     usable = UsableFrames(lit[: len(levels)], unlit)
     for good, kind, fault in zip(usable, ("flat", "dark"), ("blank", "not dark"), strict=True):
         if not good.all():
             messages.warn(
                 f"{(~good).sum()} of {len(good)} {kind} frames ({listed(np.flatnonzero(~good))}) "
-                f"are {fault} or were never written, and are left out; --{kind}s gives others"
+                f"are {fault} or were never written, and are left out; `{kind}s=` gives others"
             )
     if unlit.any() and darks.levels[unlit].mean() > 0.5 * np.nanmax(flat_levels, initial=0) > 0:
         messages.warn(
             f"the {unlit.sum()} dark frames are over half as bright as the flats, so they may not "
-            "be dark; --darks or --dark-value gives others"
+            "be dark; `darks=` or `dark_value=` gives others"
         )
     return usable
 
@@ -181,7 +181,7 @@ def _warn_of_pixels(
     if dead == total:
         raise InputError(
             f"no pixel of the flat of {selection.name} is brighter than the dark; "
-            "check --flats, --darks, --flat-value and --dark-value"
+            "check `flats=`, `darks=`, `flat_value=` and `dark_value=`"
         )
     if dead:
         messages.warn(

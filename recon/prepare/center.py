@@ -60,7 +60,7 @@ def locate_center(
     if best.confidence < _SURE:
         messages.warn(
             f"the automatic centre, {center}, is unsure (confidence {best.confidence:.2f}); "
-            "look at the image, and set --center if edges are doubled"
+            "look at the image, and set `center=` if edges are doubled"
         )
     return CenterEstimate(center, round(best.confidence, 3))
 
@@ -89,7 +89,7 @@ def _check_sense(
         change = "drop" if selection.options.reverse_angles else "give"
         messages.warn(
             "opposite rays agree much better if the sample turned the other way, and the wrong "
-            f"sense blurs the image: {change} --reverse-angles"
+            f"sense blurs the image: {change} `reverse_angles=True`"
         )
 
 

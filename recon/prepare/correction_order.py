@@ -60,20 +60,20 @@ def _phase_retrieval(selection: ScanSelection, device: Device) -> list[Stage]:
         magnification = scan.source_to_detector / scan.source_to_axis
     if not (options.energy and distance and options.delta_beta and selection.pixel):
         needed = {
-            "--energy": options.energy,
-            "--propagation-distance": distance,
-            "--delta-beta": options.delta_beta,
-            "--pixel-size": selection.pixel,
+            "`energy=`": options.energy,
+            "`propagation_distance=`": distance,
+            "`delta_beta=`": options.delta_beta,
+            "`pixel_size=`": selection.pixel,
         }
         missing = " and ".join(flag for flag, value in needed.items() if not value)
-        raise InputError(f"--phase paganin needs {missing}")
+        raise InputError(f'`phase="paganin"` needs {missing}')
     # A cone beam's fringes are those of a parallel beam over a shorter distance, magnified.
     length = filter_length(options.energy, distance / magnification, options.delta_beta)
     pixels, columns = length / (selection.pixel * options.bin), selection.binned_shape[1]
     if pixels > columns:
         raise InputError(
             f"Paganin's filter would be {pixels:.0f} pixels long, on a detector of {columns}; "
-            "check the units of --pixel-size, --propagation-distance and --energy"
+            "check the units of `pixel_size=`, `propagation_distance=` and `energy=`"
         )
     paganin = Paganin(device, columns, pixels)
     # An odd view is paired with zeros.
@@ -89,7 +89,7 @@ def straightening(selection: ScanSelection, center: float, taps: np.ndarray | No
     stages, rows = [], selection.binned_shape[0]
     if roll := math.radians(selection.options.detector_roll):
         if rows == 1:
-            raise InputError("--detector-roll needs more than one row")
+            raise InputError("`detector_roll=` needs more than one row")
         pivot = (selection.center_row + 0.5) / selection.row_bin - 0.5, center
         margin = roll_margin(selection.binned_shape, pivot, roll)
         stages.append(Stage(functools.partial(unroll, pivot=pivot, roll=roll), margin, 2))

@@ -49,7 +49,7 @@ def warn_of_damage(log: DamageLog, selection: ScanSelection, messages: Messages)
         if not log.total("has values"):
             raise InputError(
                 f"{selection.name} holds no usable values in rows {dead[0]}:{dead[-1] + 1}; "
-                "check --values, --flats and --darks"
+                "check `values=`, `flats=` and `darks=`"
             )
         messages.warn(
             f"{len(dead)} rows ({listed(dead)}) have no usable pixel in any view, "
@@ -58,7 +58,7 @@ def warn_of_damage(log: DamageLog, selection: ScanSelection, messages: Messages)
     if len(lost := log.places("blank views")):
         messages.warn(
             f"{len(lost)} views ({listed(lost)}) are blank, wholly or in some rows, and are "
-            "taken as air there, which falsifies the image; leave them out with --views"
+            "taken as air there, which falsifies the image; leave them out with `views=`"
         )
     if mended := log.total("mended"):
         is_light = selection.options.values != "attenuation"

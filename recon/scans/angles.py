@@ -28,7 +28,7 @@ def resolve_angles(
     views = int(is_view.sum())
     given = options.angles
     if options.endpoint and not _is_range(given):
-        raise InputError("--endpoint goes with --angles START:STOP")
+        raise InputError('`endpoint=True` goes with `angles="START:STOP"`')
     if _is_range(given):
         degrees = _given_degrees(_even_steps(given, views, options.endpoint), options)
     elif given is not None and not isinstance(given, str | os.PathLike):
@@ -60,9 +60,9 @@ def _even_steps(given: slice | str, views: int, endpoint: bool) -> np.ndarray:
         start, stop = (float(end) for end in ends if end is not None)
     except ValueError:
         raise InputError(
-            f"--angles must be START:STOP or an existing file, not {given!r}"
+            f"`angles=` must be START:STOP or an existing file, not {given!r}"
         ) from None
-    return _checked(np.linspace(start, stop, views, endpoint=endpoint), f"--angles {given}")
+    return _checked(np.linspace(start, stop, views, endpoint=endpoint), f'`angles="{given}"`')
 
 
 def _checked(values: Any, origin: str) -> np.ndarray:
@@ -73,7 +73,9 @@ def _checked(values: Any, origin: str) -> np.ndarray:
     if angles.ndim != 1 or not len(angles):
         raise InputError(f"{origin} must be one number per view, not of shape {angles.shape}")
     if len(bad := np.flatnonzero(~np.isfinite(angles))):
-        raise InputError(f"{origin}: angle {bad[0]} is {angles[bad[0]]}; give others with --angles")
+        raise InputError(
+            f"{origin}: angle {bad[0]} is {angles[bad[0]]}; give others with `angles=`"
+        )
     return angles
 
 
@@ -82,7 +84,7 @@ def _given_degrees(angles: np.ndarray, options: Options) -> np.ndarray:
     if options.angle_unit is None and np.ptp(angles) <= _RADIAN_SPAN:
         raise InputError(
             f"the angles span only {np.ptp(angles):.4g}, which looks like radians: "
-            'say which with --angle-unit (in Python, angle_unit="rad" or "deg")'
+            'say which with `angle_unit="rad"` or `angle_unit="deg"`'
         )
     return np.degrees(angles) if options.angle_unit == "rad" else angles
 
@@ -96,7 +98,7 @@ def _stored_degrees(stored: StoredAngles, options: Options, messages: Messages) 
         say = messages.warn if unit == "rad" else messages.notes.append
         say(
             f"{stored.origin} gives no unit; from their span of {span:.4g} the angles are taken as "
-            f"{'radians' if unit == 'rad' else 'degrees'} (--angle-unit sets it)"
+            f"{'radians' if unit == 'rad' else 'degrees'} (`angle_unit=` sets it)"
         )
     elif options.angle_unit is None:
         is_few_degrees = unit == "deg" and 0 < span <= _RADIAN_SPAN
@@ -105,7 +107,7 @@ def _stored_degrees(stored: StoredAngles, options: Options, messages: Messages) 
         if is_few_degrees or is_many_turns:
             raise InputError(
                 f"{stored.origin} is labelled {stored.unit} but spans {span:.4g}, which fits the "
-                "other unit: say which is right with --angle-unit"
+                "other unit: say which is right with `angle_unit=`"
             )
     return np.degrees(angles) if unit == "rad" else angles
 
@@ -131,5 +133,5 @@ def _match_count(degrees: np.ndarray, views: int, messages: Messages) -> np.ndar
         )
         return degrees[moves[0] : moves[-1] + 2]
     raise InputError(
-        f"there are {len(degrees)} angles for {views} views; give one per view with --angles"
+        f"there are {len(degrees)} angles for {views} views; give one per view with `angles=`"
     )

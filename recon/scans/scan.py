@@ -107,10 +107,14 @@ class Scan:
         stack = stored.arranged(chosen.axes) if chosen.axes else stored
         if stack is None or "views" not in stack.axes or not all(stack.shape):
             axes = ", ".join(chosen.axes or AXES)
-            hint = "; for one sinogram, give --axes views,columns" if len(stored.axes) == 2 else ""
+            hint = (
+                '; for one sinogram, give `axes="views,columns"`' if len(stored.axes) == 2 else ""
+            )
             raise InputError(f"{stored.name} must be ({axes}), not {stored.stored_shape}{hint}")
         if self._source.is_view is not None and stack.axes[0] != "views":
-            raise InputError(f"--axes must begin with views, as the image_key of {stack.name} does")
+            raise InputError(
+                f"`axes=` must begin with views, as the image_key of {stack.name} does"
+            )
         stack.check_size()
         return stack
 

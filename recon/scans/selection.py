@@ -12,7 +12,7 @@ from gdsbatch.toolkit import File
 from recon.scans.scan import Scan, with_options
 from recon.scans.stacks import Stack
 from recon.settings.messages import Messages, listed
-from recon.settings.options import SCAN_GROUPS, Options, flag, specs
+from recon.settings.options import SCAN_GROUPS, Options, specs
 from recon.settings.parsing import within
 
 # Each group of flats takes the memory of a frame. With more groups, all flats are averaged.
@@ -90,7 +90,7 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
     if scan.angles is None:
         reasons = "".join(f" ({note})" for note in scan._messages.notes if "angle" in note)
         raise InputError(
-            f"{stack.name} comes with no angles{reasons}; give --angles FILE or --angles 0:180"
+            f'{stack.name} comes with no angles{reasons}; give `angles=FILE` or `angles="0:180"`'
         )
     messages.notes += scan._messages.notes
     for warning in scan._messages.warnings:
@@ -105,15 +105,15 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
     angles = np.radians(scan.angles[views])
     if np.ptp(angles) == 0:
         raise InputError(
-            f"all {len(views)} views of {stack.name} are at one angle; check --angles and --views"
+            f"all {len(views)} views of {stack.name} are at one angle; check `angles=` and `views=`"
         )
-    columns = within(options.columns, scan.columns, "--columns", "columns")
+    columns = within(options.columns, scan.columns, "`columns=`", "columns")
     if len(columns) < 2 * options.bin or 1 < scan.rows < options.bin:
         raise InputError(
-            f"{scan.rows} rows and {len(columns)} columns are too few for --bin {options.bin}"
+            f"{scan.rows} rows and {len(columns)} columns are too few for `bin={options.bin}`"
         )
     air_span = options.air_columns
-    air = air_span and within(air_span, scan.columns, "--air-columns", "columns")
+    air = air_span and within(air_span, scan.columns, "`air_columns=`", "columns")
     flats, darks = _flats_and_darks(scan, options)
     pixel, source = _beam(scan, options)
     _check_dependent_options(parsed, options)
@@ -125,7 +125,7 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
 def _views(stack: Stack, options: Options, messages: Messages) -> np.ndarray:
     """The numbers of the selected views. Views that were never written are refused."""
     spans = options.views or (slice(None),)
-    views = np.unique(np.concatenate([within(s, len(stack), "--views", "views") for s in spans]))
+    views = np.unique(np.concatenate([within(s, len(stack), "`views=`", "views") for s in spans]))
     unwritten, holes = stack.unwritten(), stack.layout and stack.layout.holes
     if holes == "fill" and options.values == "attenuation":
         # Zarr stores no chunk that is all zeros, and zero attenuation is air, so only a view
@@ -138,7 +138,7 @@ def _views(stack: Stack, options: Options, messages: Messages) -> np.ndarray:
         raise InputError(
             f"{stack.name}: views {listed(unwritten)} were never written"
             + (f" ({stack.gap} is missing); " if stack.gap else "; ")
-            + (f"use the others with --views {listed(good)}" if len(good) else "there is no data")
+            + (f'use the others with `views="{listed(good)}"`' if len(good) else "there is no data")
         )
     return views
 
@@ -147,13 +147,13 @@ def _flats_and_darks(scan: Scan, options: Options) -> tuple[tuple[Stack, ...], t
     if options.values != "counts":
         for name in ("flats", "flats_after", "darks", "flat_value", "dark_value"):
             if getattr(options, name) not in (None, ()):
-                raise InputError(f"{flag(name)} corrects counts, not --values {options.values}")
+                raise InputError(f'`{name}=` corrects counts, not `values="{options.values}"`')
         return (), ()
     if not scan.flats and options.flat_value is None and options.air_columns is None:
         raise InputError(
-            f"{scan._projections.name} has no flat frames. Give --flats FILE, "
-            "--flat-value N or --air-columns A:B; or if it is already corrected, "
-            "--values transmission or --values attenuation"
+            f"{scan._projections.name} has no flat frames. Give `flats=FILE`, "
+            "`flat_value=N` or `air_columns=A:B`; or if it is already corrected, "
+            '`values="transmission"` or `values="attenuation"`'
         )
     return scan._flats, scan._darks
 
@@ -161,11 +161,11 @@ def _flats_and_darks(scan: Scan, options: Options) -> tuple[tuple[Stack, ...], t
 def _check_dependent_options(given: Mapping[str, Any], options: Options) -> None:
     """Refuse an option that has no effect without another, since that is probably a mistake."""
     if "phase" not in given and "delta_beta" in given:
-        raise InputError("--delta-beta needs --phase paganin")
+        raise InputError('`delta_beta=` needs `phase="paganin"`')
     if "rings" not in given and given.keys() & {"ring_size", "ring_snr"}:
-        raise InputError("--ring-size and --ring-snr need --rings")
+        raise InputError("`ring_size=` and `ring_snr=` need `rings=`")
     if options.output_range and not options.dtype.startswith("uint"):
-        raise InputError(f"--output-range is for --dtype uint16 or uint8, not {options.dtype}")
+        raise InputError(f'`output_range=` is for `dtype="uint16"` or uint8, not {options.dtype}')
 
 
 def _beam(scan: Scan, options: Options) -> tuple[float | None, float | None]:
@@ -177,13 +177,13 @@ def _beam(scan: Scan, options: Options) -> tuple[float | None, float | None]:
         return scan.pixel_size and scan.pixel_size * shrink, None
     if not (to_axis and to_detector and scan.pixel_size):
         names = "source_to_axis", "source_to_detector", "pixel_size"
-        lengths = {flag(name): getattr(scan, name) for name in names}
+        lengths = {f"`{name}=`": getattr(scan, name) for name in names}
         known = ", ".join(f"{name} is {value:g} mm" for name, value in lengths.items() if value)
         missing = " and ".join(name for name, value in lengths.items() if not value)
         raise InputError(f"cone beam needs {missing}" + (f" ({known})" if known else ""))
     if to_detector < to_axis and not math.isclose(to_detector, to_axis):
         raise InputError(
-            f"the detector would lie before the axis: --source-to-detector {to_detector:g} mm is "
-            f"less than --source-to-axis {to_axis:g} mm. Both are measured from the source"
+            f"the detector would lie before the axis: `source_to_detector=` ({to_detector:g} mm) "
+            f"is less than `source_to_axis=` ({to_axis:g} mm). Both are measured from the source"
         )
     return scan.pixel_size * to_axis / to_detector, to_detector / scan.pixel_size

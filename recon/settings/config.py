@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gdsbatch import InputError
-from recon.settings.options import ALL_GROUPS, flag, overridden, recorded, specs
+from recon.settings.options import ALL_GROUPS, overridden, recorded, specs
 from recon.settings.text import read_text
 
 # A later format will have a higher number. A file that gives none has this one.
@@ -35,7 +35,7 @@ def parse_options(given: Mapping[str, Any], groups: tuple[str, ...]) -> dict[str
         except InputError:
             raise
         except (ValueError, TypeError) as error:
-            raise InputError(f"{flag(name)} must be {error}, not {value!r}") from None
+            raise InputError(f"`{name}=` must be {error}, not {value!r}") from None
     return parsed
 
 

@@ -3,10 +3,12 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from gdsbatch import InputError
+from gdsbatch.toolkit import as_flags
 
 
 @dataclass
@@ -25,11 +27,17 @@ class Messages:
 
     def warn(self, message: str) -> None:
         if self.strict:
-            raise InputError(f"{message} (--strict makes this warning an error)")
+            raise InputError(f"{message} (`strict=True` makes this warning an error)")
         if message not in self.warnings:
             self.warnings.append(message)
             if self.show:
                 self.show(message)
+
+
+def with_flags(facts: dict[str, Any]) -> dict[str, Any]:
+    """`facts` as a command reports them: its warnings and notes name flags, not keywords."""
+    keys = facts.keys() & {"warnings", "notes"}
+    return facts | {key: [as_flags(message) for message in facts[key]] for key in keys}
 
 
 def listed(numbers: np.ndarray, most: int = 6) -> str:

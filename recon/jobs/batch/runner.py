@@ -16,7 +16,7 @@ from recon.jobs.resumable import Computed, ResumableRun
 from recon.jobs.thumbnails import save_thumbnail
 from recon.pipeline.request import open_request
 from recon.scans.loading import FrameLoader
-from recon.settings.messages import Messages
+from recon.settings.messages import Messages, with_flags
 from recon.settings.options import overridden
 
 REPORT = "report.json"
@@ -125,7 +125,7 @@ class Batch:
         thumbnail = self._folder / f"{stem}.png"
         try:
             if computed:
-                row.result = run.finish(computed).as_json()
+                row.result = with_flags(run.finish(computed).as_json())
             else:
                 record = run.output.record() or {}
                 row.result = {key: record[key] for key in ("center", "shape", "units")}

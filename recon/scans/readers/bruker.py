@@ -54,13 +54,13 @@ def read(location: ScanLocation) -> ScanContents:
 
 def _set_white_level(settings: Settings, contents: ScanContents) -> None:
     if settings.text("Flat Field Correction").upper().startswith("OFF"):
-        contents.notes.append("the scanner did not correct these frames, so they need --flats")
+        contents.notes.append("the scanner did not correct these frames, so they need `flats=`")
     elif (level := settings.number("Reference Intensity", 0)) > 0:
         contents.set("flat_value", level, settings.origin("Reference Intensity"))
     elif 1 <= (depth := settings.number("Depth (bits)", 16)) <= 32:
         contents.set("flat_value", 2**depth - 1, settings.origin("Depth"))
         contents.notes.append(
-            "the log gives no white level, so full scale is taken; --air-columns measures it"
+            "the log gives no white level, so full scale is taken; `air_columns=` measures it"
         )
 
 
@@ -74,7 +74,7 @@ def _report_ignored_settings(settings: Settings, contents: ScanContents) -> None
     if rotation := settings.number("Image Rotation", 0):
         contents.warnings.append(
             f"{settings.origin('Image Rotation')}, {rotation:g} degrees, is not applied; "
-            "if the scanner has not straightened the frames, set --detector-roll"
+            "if the scanner has not straightened the frames, set `detector_roll=`"
         )
     if any(path.parent.glob("*_TS.csv")):
         contents.warnings.append("the thermal shifts in the _TS.csv file are not applied")

@@ -124,7 +124,7 @@ def _candidates(file: h5py.File, nodes: Nodes, dataset: str | None) -> list[_Can
     distinct = {nodes[each.frames]: each.frames for each in best if each.frames in stacks}
     if len(distinct) > 1:
         listed = ", ".join(f"{name} {node.shape}" for node, name in distinct.items())
-        raise InputError(f"{file.filename} holds several scans. Choose with --dataset: {listed}")
+        raise InputError(f"{file.filename} holds several scans. Choose with `dataset=`: {listed}")
     return best
 
 
@@ -154,7 +154,7 @@ def _angles(nodes: Nodes, is_view: np.ndarray, contents: ScanContents) -> Stored
     if all(v.shape == angles.shape and np.allclose(v, angles, 0, tolerance) for v, _, _ in others):
         return first
     listed = ", ".join(each.origin for each in found.values())
-    contents.notes.append(f"the angles could be any of {listed}; choose with --angles")
+    contents.notes.append(f"the angles could be any of {listed}; choose with `angles=`")
     return None
 
 

@@ -119,8 +119,8 @@ def _report_ignored_settings(settings: Settings, contents: ScanContents) -> None
             contents.refusal = f"{message}, and so large a tilt would spoil the image"
     remedies = {
         "DetectorOffsetX": "the automatic centre allows for it",
-        "DetectorOffsetY": "--center-row sets the central ray's row",
-        "ObjectOffsetY": "--source-to-axis sets the distance",
+        "DetectorOffsetY": "`center_row=` sets the central ray's row",
+        "ObjectOffsetY": "`source_to_axis=` sets the distance",
     }
     for key, remedy in remedies.items():
         if value := settings.number(key, 0):

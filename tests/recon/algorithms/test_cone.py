@@ -7,13 +7,14 @@ from scipy.ndimage import map_coordinates
 from scipy.spatial.transform import Rotation
 
 import recon
-from gdsbatch import InputError, to_numpy
+from gdsbatch import to_numpy
 from gdsbatch.runtime.device import choose_device
 from recon.algorithms.cone import back_project
 from recon.geometry.geometry import Geometry
 from recon.geometry.grid import Grid
 from recon.geometry.paths import ScanPath
 from tests import truth
+from tests.commands import limit_named_by, refusal
 from tests.truth import Cone, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -204,7 +205,7 @@ def test_the_limit_named_for_reading_once_does_so(small):
     (note,) = (
         n for n in recon.reconstruct(small, memory_limit="640KiB", **options).notes if "once" in n
     )
-    needed = note.split("--memory-limit ")[1].split()[0]
+    needed = limit_named_by(note)
     assert recon.reconstruct(small, memory_limit=needed, **options).reads_per_row == 1
 
 
@@ -311,7 +312,7 @@ def test_the_measured_fan_beam_scan(data, device):
 
 
 @pytest.mark.parametrize(("options", "message"), [
-    ({"source_to_detector": 50}, "before the axis.* 50 mm.* 100 mm"),
+    ({"source_to_detector": 50}, "before the axis.*50 mm.*100 mm"),
     ({"size": 400}, "inside the volume.* 100 mm.* 400 voxels of 0.5 mm"),
     ({"pixel_size": None}, "needs --pixel-size.* 100 mm.* 200 mm"),
     ({"source_to_axis": None}, "needs --source-to-axis"),
@@ -322,7 +323,7 @@ def test_the_measured_fan_beam_scan(data, device):
 ])  # fmt: skip
 def test_impossible_geometry_is_refused_with_its_numbers(options, message):
     geometry = {"source_to_axis": 100, "source_to_detector": 200, "pixel_size": 1, "center": 7.5}
-    with pytest.raises(InputError, match=message):
+    with refusal(message):
         recon.fbp(np.zeros((36, 4, 16)), "0:360", **geometry | options)
 
 

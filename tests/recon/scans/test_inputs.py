@@ -7,6 +7,7 @@ import pytest
 import recon
 from gdsbatch import InputError
 from tests import truth
+from tests.commands import refusal
 from tests.truth import counts_scan, relative_error, write_scan
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -108,9 +109,9 @@ def test_bad_pixels_and_frames_leave_no_streak(volume_of, spoil, message):
     with pytest.warns(UserWarning) as said:
         volume = volume_of(scan)
     assert np.abs(volume - clean).max() < 0.06 * clean.max()
-    with pytest.raises(InputError, match=f"{message}.*--strict") as refusal:
+    with refusal(f"{message}.*--strict") as refused:
         volume_of(scan, strict=True)
-    assert str(said[0].message) in str(refusal.value)
+    assert str(said[0].message) in str(refused.value)
 
 
 def test_a_saturated_flat_pixel_makes_no_ring(volume_of):
@@ -131,13 +132,13 @@ def test_darks_as_bright_as_the_flats_are_not_used(volume_of):
 def test_blank_and_unwritten_views_are_never_taken_as_data(volume_of, tmp_path):
     scan = counts_scan()
     scan["data"][87:] = 0
-    with pytest.warns(UserWarning, match=r"3 views \(87:90\) are blank.*--views"):
+    with pytest.warns(UserWarning, match=r"3 views \(87:90\) are blank.*`views=`"):
         volume_of(scan)
     with h5py.File(write_scan(tmp_path / "aborted.h5", **scan | {"data": None}), "r+") as file:
         file.create_dataset("exchange/data", (90, 6, 65), "f4", chunks=(1, 3, 65))[:88] = scan[
             "data"
         ][:88]
-    with pytest.raises(InputError, match=r"views 88:90 were never written.*--views 0:88"):
+    with refusal(r"views 88:90 were never written.*--views 0:88"):
         recon.reconstruct(tmp_path / "aborted.h5")
     with pytest.raises(InputError, match="no usable values"):
         volume_of(scan | {"data": 0 * scan["data"]})
@@ -205,7 +206,7 @@ def test_a_sample_wider_than_the_view_is_said(volume_of):
     ({}, {"require_gds": True, "engine": "posix"}, "GDS is off"),
 ])  # fmt: skip
 def test_mistakes_name_their_cause(tmp_path, datasets, options, message):
-    with pytest.raises(InputError, match=message):
+    with refusal(message):
         recon.reconstruct(
             write_scan(tmp_path / "a.h5", **counts_scan() | datasets),
             **{"center": 33, "device": "cpu"} | options,

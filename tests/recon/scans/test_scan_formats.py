@@ -9,6 +9,7 @@ import zarr
 
 import recon
 from gdsbatch import InputError
+from tests.commands import refusal
 from tests.truth import counts_scan, relative_error, uniform_mean, write_scan
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -216,7 +217,7 @@ def test_a_gap_in_a_series_is_named_and_can_be_left_out(tmp_path):
     path, options = folder_of_everything(tmp_path)
     assert "p_180deg.tif" in recon.reconstruct(path, **options, dry_run=True).notes[2]
     (path / "p40.TIF").unlink()
-    with pytest.raises(InputError, match=r"number 40 of p.*--views 0:40,41:90"):
+    with refusal(r"number 40 of p.*--views 0:40,41:90"):
         recon.reconstruct(path, **options)
     rest = {"views": "0:40,41:90", "center": 33.25}
     found = recon.reconstruct(path, **options, **rest).volume

@@ -10,7 +10,9 @@ import tifffile
 
 import recon
 from gdsbatch import InputError
+from gdsbatch.toolkit import as_flags
 from recon.jobs.batch.lists import read_list
+from tests.commands import refusal
 from tests.truth import Cone, relative_error
 
 SPHERES = [(5, 2, 1, 3, 0.06), (-4, 6, -2, 2, 0.1), (0, 0, 0, 11, 0.01)]
@@ -134,7 +136,7 @@ def test_settings_that_would_spoil_the_image_are_refused(tmp_path, change, messa
     for number in range(1, 121):
         (tmp_path / f"part_{number:04}.tif").write_bytes(frame.getvalue())
     (tmp_path / "part.xtekct").write_text(NIKON.replace(*change))
-    with pytest.raises(InputError, match=message):
+    with refusal(message):
         recon.reconstruct(tmp_path)
 
 
@@ -150,7 +152,7 @@ def test_settings_that_would_spoil_the_image_are_refused(tmp_path, change, messa
 def test_what_is_not_applied_is_named(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     (warning,) = recon.open_scan(tmp_path / name)._messages.warnings
-    assert message in warning
+    assert message in as_flags(warning)
 
 
 def _with(option):
