@@ -51,6 +51,8 @@ class ScanContents:
     warnings: list[str] = field(default_factory=list)
     # An error message, if the scan can be described but not reconstructed.
     refusal: str | None = None
+    # The corrections to the reader that change this scan's result, as in `Layout.revisions`.
+    revisions: dict[str, int] = field(default_factory=dict)
 
     def set(self, name: str, value: Any, origin: str) -> None:
         """Record the value of the option `name`, and where in the files it was found."""

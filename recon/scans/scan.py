@@ -124,7 +124,7 @@ class Scan:
         """The flats or darks (`kind` is "flat" or "dark"): those given, or else the scan's own."""
         if getattr(chosen, f"{kind}_value") is not None:
             if given:
-                raise InputError(f"give --{kind}s or --{kind}-value, not both")
+                raise InputError(f"give `{kind}s=` or `{kind}_value=`, not both")
             return ()
         stacks = getattr(self._source, f"{kind}s")
         if given is not None:
@@ -143,7 +143,7 @@ class Scan:
                 return each
         raise InputError(
             f"{stack.name} has frames of {stack.shape[1]} x {stack.shape[2]}, but the "
-            f"views are {self.rows} x {self.columns}; give others with --{kind}s"
+            f"views are {self.rows} x {self.columns}; give others with `{kind}s=`"
         )
 
     @property
@@ -155,6 +155,14 @@ class Scan:
     def darks(self) -> int:
         """The number of dark frames."""
         return sum(map(len, self._darks))
+
+    @property
+    def _revisions(self) -> dict[str, int]:
+        """The corrections to the reading of files that change this scan's result."""
+        revisions = dict(self._source.revisions)
+        for stack in (self._projections, *self._flats, *self._darks):
+            revisions |= getattr(stack.layout, "revisions", {})
+        return revisions
 
     def _facts(self) -> dict[str, tuple[Any, str]]:
         """Each value that describes the scan, and where it came from."""

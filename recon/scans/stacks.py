@@ -20,7 +20,8 @@ class Stack:
 
     `data` is the `Layout` of an array on disk, or a NumPy or CuPy array. `gap` names the first
     missing file of a series. For flats, `position` says when they were taken: 4.5 is between
-    views 4 and 5.
+    views 4 and 5. `lighting` has what the file states of each stored frame's light: "exposure time"
+    in seconds, and "beam current" in milliamperes.
     """
 
     def __init__(self, data: Any, name: str = "", gap: str | None = None) -> None:
@@ -39,6 +40,7 @@ class Stack:
             )
         self.axes: tuple[str, ...] = AXES[-len(data.shape) :]
         self.position: float | None = None
+        self.lighting: dict[str, np.ndarray] = {}
         self._frames: np.ndarray | None = None
 
     def _sizes(self, stored: tuple[int, ...]) -> list[int]:
@@ -54,6 +56,16 @@ class Stack:
     def frames(self) -> np.ndarray:
         """The numbers of its frames among those stored."""
         return np.arange(self.shape[0]) if self._frames is None else self._frames
+
+    @property
+    def exposure(self) -> np.ndarray | None:
+        """For each frame, a positive number in proportion to its light. None if that is not stated.
+
+        In a `Scan`, the views and all flats have it on one scale, or none of them has it.
+        """
+        if not self.lighting:
+            return None
+        return np.prod([each[self.frames] for each in self.lighting.values()], axis=0)
 
     def __len__(self) -> int:
         return self.shape[0]
