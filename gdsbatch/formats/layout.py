@@ -4,7 +4,7 @@ An extent is a contiguous range of bytes in a file.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -67,6 +67,9 @@ class Layout:
     # What a missing chunk means: lost data, a gap between a virtual dataset's sources, or all
     # `fill`.
     holes: Literal["lost", "gaps", "fill"] = "lost"
+    # The corrections to our reading that apply to this array, as {what was corrected: revision}.
+    # Results that were computed before one of them must not be mixed with later ones.
+    revisions: Mapping[str, int] = field(default_factory=dict)
     # Values computed from the layout and shared by its readers, such as its decoder and cache key.
     memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 

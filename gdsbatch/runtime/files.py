@@ -1,10 +1,14 @@
 """The identity of a file, so that a change to it can be noticed."""
 
 import os
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gdsbatch.runtime.errors import InputError, reported_as
+from gdsbatch.runtime.errors import InputError, StorageError, reported_as
+
+# Seconds to wait before each new try. A network file system often answers again at once.
+_PAUSES = (0.01, 0.1, 1.0)
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,17 @@ class File:
         return cls(path, status.st_ino, status.st_size, *times, status.st_dev)
 
     def is_unchanged(self) -> bool:
+        """False if the file has changed or is gone. `StorageError` if the storage cannot tell."""
+        for pause in _PAUSES:
+            try:
+                return self._matches()
+            except OSError:
+                time.sleep(pause)
+        with reported_as(StorageError, f"tell whether {self.path} has changed"):
+            return self._matches()
+
+    def _matches(self) -> bool:
         try:
-            return File.of(self.path, self.path.stat()) == self
-        except OSError:
+            return File.of(self.path, os.stat(self.path)) == self
+        except (FileNotFoundError, NotADirectoryError):
             return False
