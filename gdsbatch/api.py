@@ -19,7 +19,8 @@ from gdsbatch.read.fetcher import Fetcher, staging_for
 from gdsbatch.read.ranges import checked_requests, device_of_output, fetch_ranges, regular_file
 from gdsbatch.read.relay.board import Board
 from gdsbatch.read.relay.serving import RequestQueue
-from gdsbatch.runtime.device import Array, choose_device, device_of
+from gdsbatch.runtime import foreign
+from gdsbatch.runtime.device import Array, choose_device, device_of, to_numpy
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.sizes import GIB, format_size, limit_too_small
 from gdsbatch.write.array import WritableArray
@@ -72,9 +73,7 @@ def open(
     >>> with gdsbatch.open("scan.h5") as scan:
     ...     sinogram = scan[:, 100]
     """
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"expected the path of a file, not {type(path).__name__}")
-    layout = open_layout(Path(path), dataset, Raw.of(raw_shape, raw_dtype, raw_offset))
+    layout = open_layout(Path(_expanded(path)), dataset, Raw.of(raw_shape, raw_dtype, raw_offset))
     chosen = choose_device(device)
     return DiskArray(layout, chosen, engine, chosen.memory_limit(memory_limit))
 
@@ -125,8 +124,9 @@ def create(
     >>> with gdsbatch.create("volume.h5", (8, 64, 64), "float32") as volume:
     ...     volume[0:8] = numpy.ones((8, 64, 64))
     """
+    path = _expanded(path)
     try:
-        extents = tuple(operator.index(n) for n in np.atleast_1d(shape))
+        extents = tuple(operator.index(n) for n in np.atleast_1d(to_numpy(shape)))
         stored = np.dtype(dtype).newbyteorder("=")
     except TypeError as error:
         raise InputError(f"cannot create {path} as {shape!r} {dtype!r}: {error}") from error
@@ -166,6 +166,7 @@ def read_ranges(
         The bytes in each range, or one number for all.
     out : array, optional
         A contiguous uint8 array of the total size, to fill and return. It decides the device.
+        Like `offsets` and `sizes`, it may be of any library that offers DLPack.
     device : str
         "auto" (a GPU if one can be used), "cpu", "cuda" or "cuda:N".
     engine : str
@@ -184,11 +185,16 @@ def read_ranges(
     >>> gdsbatch.read_ranges("links.bin", [4096, 0], 16).shape
     (32,)
     """
-    file, home = regular_file(path), device_of(offsets)
+    file, offsets, target = (
+        regular_file(_expanded(path)),
+        foreign.adopt(offsets),
+        foreign.shared(out),
+    )
+    home = device_of(offsets)
     requests = checked_requests(file, offsets, sizes)
     total = int(requests.size.sum())
     if out is not None:
-        chosen = device_of_output(out, total, device)
+        chosen = device_of_output(target, total, device)
     else:
         chosen = home if home.is_gpu and device == "auto" else choose_device(device)
     limit = chosen.memory_limit(memory_limit)
@@ -197,8 +203,9 @@ def read_ranges(
     if result + size * count > limit:
         raise limit_too_small(limit, 1.1 * result + size, f"reading {format_size(total)}")
     with chosen.current(), closing(Fetcher([file], chosen, engine, size, count)) as fetcher:
-        out = chosen.xp.empty(total, np.uint8) if out is None else out
-        fetch_ranges(fetcher, requests, out)
+        if out is None:
+            out = target = chosen.xp.empty(total, np.uint8)
+        fetch_ranges(fetcher, requests, target)
     return out
 
 
@@ -245,7 +252,7 @@ def open_queue(
         raise InputError(f"capacity must be from 1 to {_MOST_CAPACITY}, not {capacity!r}")
     if not isinstance(timeout, Real) or not 0 < float(timeout) <= _LONGEST_TIMEOUT:
         raise InputError(f"timeout must be over 0 and up to {_LONGEST_TIMEOUT} s, not {timeout!r}")
-    file, chosen = regular_file(path), choose_device(device)
+    file, chosen = regular_file(_expanded(path)), choose_device(device)
     limit, slots = chosen.memory_limit(memory_limit), int(capacity) * Board.SLOT_BYTES
     size, count = staging_for(min(limit, GIB))
     if slots + size * count > limit:
@@ -268,3 +275,10 @@ def get_include() -> str:
     >>> kernel = cupy.RawKernel(source, "chase", options=("-I" + gdsbatch.get_include(),))
     """
     return str(Path(__file__).parent / "read" / "relay" / "include")
+
+
+def _expanded(path: object) -> str:
+    """The path with a leading `~` replaced, as a shell would do it."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected the path of a file, not {type(path).__name__}")
+    return os.path.expanduser(path)

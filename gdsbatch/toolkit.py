@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from gdsbatch.read.array import DiskArray
     from gdsbatch.read.counts import Counts
     from gdsbatch.read.streamer import limit_to_read
-    from gdsbatch.runtime import console, driver
+    from gdsbatch.runtime import console, driver, foreign
     from gdsbatch.runtime.device import CPU, Array, Device, choose_device, cpu_count, device_of
     from gdsbatch.runtime.durable import write_at, write_whole
     from gdsbatch.runtime.errors import as_flags, cause, reported_as, unreadable

@@ -16,6 +16,7 @@ import numpy as np
 
 from gdsbatch.runtime.driver import DEVICE_NAME, gpu_count, install_advice
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.foreign import adopt
 from gdsbatch.runtime.lazy import lazy_module, load
 from gdsbatch.runtime.sizes import BLOCK, parse_size, round_up
 
@@ -168,19 +169,23 @@ def to_numpy(array: Array) -> np.ndarray:
 
     Parameters
     ----------
-    array : cupy.ndarray or array_like
-        The values.
+    array : array_like
+        The values: a CuPy array, a PyTorch tensor, or anything else that offers DLPack.
 
     Returns
     -------
     numpy.ndarray
-        A copy of a GPU array. A NumPy array is returned as it is.
+        A copy of a GPU array. An array in host memory is not copied.
 
     Examples
     --------
     >>> image = gdsbatch.to_numpy(scan[0])
     """
-    return array.get() if device_of(array).is_gpu else np.asarray(array)
+    array = adopt(array)
+    if isinstance(array, np.ndarray):
+        return array
+    with array.device:
+        return array.get()
 
 
 def choose_device(name: object = "auto", warn: Callable[[str], None] = warnings.warn) -> Device:

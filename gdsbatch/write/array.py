@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from gdsbatch.formats.selection import IndexingError, select
+from gdsbatch.formats.selection import IndexingError, Selection, select
 from gdsbatch.formats.volumes.base import Description
+from gdsbatch.runtime import foreign
 from gdsbatch.runtime.device import Array, Device, device_of
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.sizes import MIB
@@ -93,8 +94,9 @@ class WritableArray:
         ----------
         key : index
             An integer, slice, list or mask for the first axis.
-        value : cupy.ndarray or array_like
-            The values, which are broadcast and converted. The array may be reused afterwards.
+        value : array_like
+            The values, which are broadcast and converted: from NumPy, CuPy, PyTorch or any other
+            library that offers DLPack. The array may be reused afterwards.
 
         Examples
         --------
@@ -105,7 +107,10 @@ class WritableArray:
         for axis, extent in zip(selection.axes[1:], self.shape[1:], strict=True):
             if axis.length != extent or len(axis.starts) != 1 or axis.reverse:
                 raise IndexingError(f"only whole slices can be written, not {key!r}")
-        value = value if device_of(value).is_gpu else np.asarray(value)
+        with foreign.borrowed(value) as values:
+            self._assign(selection, values)
+
+    def _assign(self, selection: Selection, value: Array) -> None:
         if value.dtype.kind not in ("biufc" if self.dtype.kind == "c" else "biuf"):
             raise InputError(f"cannot write {value.dtype} values to a {self.dtype} volume")
         leading = selection.axes[0]

@@ -2,9 +2,8 @@
 
 from typing import Any, Unpack
 
-import numpy as np
-
-from gdsbatch.toolkit import Array, device_of
+from gdsbatch import to_numpy
+from gdsbatch.toolkit import Array, device_of, foreign
 from recon.app.entry_points import entry_point
 from recon.pipeline.checks import check_finished
 from recon.pipeline.in_memory import reconstruct_in_memory
@@ -27,15 +26,17 @@ def fbp(attenuation: Array, angles: Any, **options: Unpack[FbpKeywords]) -> Arra
     Parameters
     ----------
     attenuation
-        Line integrals as (views, rows, columns), or one sinogram as (views, columns). A CuPy array
-        is reconstructed on its own GPU, on the current stream.
+        Line integrals as (views, rows, columns), or one sinogram as (views, columns). It may be
+        from NumPy, CuPy, PyTorch or any library that offers DLPack. An array on a GPU is
+        reconstructed there, after the work on the current stream.
     angles
         One for each view, in degrees unless `angle_unit="rad"`; or a range such as "0:180".
 
     Returns
     -------
     array
-        float32 (slices, y, x), or one image for one sinogram, as the kind of array that was given.
+        float32 (slices, y, x), or one image for one sinogram, as the kind of array that was given
+        and on its device. No gradient flows through it.
 
     Examples
     --------
@@ -44,9 +45,14 @@ def fbp(attenuation: Array, angles: Any, **options: Unpack[FbpKeywords]) -> Arra
     ...     views, "0:360", source_to_axis=150, source_to_detector=300, pixel_size=0.2
     ... )
     """
-    home = device_of(attenuation)
-    attenuation = attenuation if home.is_gpu else np.asarray(attenuation)
     parsed = {"values": "attenuation"} | parse_options(options, IMAGE_OPTIONS)
+    angles = to_numpy(angles) if foreign.is_foreign(angles) else angles
+    with foreign.borrowed(attenuation) as values:
+        return foreign.like(_reconstruct(values, angles, parsed), attenuation)
+
+
+def _reconstruct(attenuation: Array, angles: Any, parsed: dict[str, Any]) -> Array:
+    home = device_of(attenuation)
     if home.is_gpu and parsed.get("device", "auto") == "auto":
         parsed["device"] = str(home)
     is_sinogram = attenuation.ndim == 2
@@ -58,5 +64,7 @@ def fbp(attenuation: Array, angles: Any, **options: Unpack[FbpKeywords]) -> Arra
             volume = to_device_array(job, context)
             check_finished(job, context)
     else:
-        volume = home.put(reconstruct_in_memory(request, context).volume)
+        volume = reconstruct_in_memory(request, context).volume
+        with home.current():
+            volume = home.put(volume)
     return volume[0] if is_sinogram else volume
