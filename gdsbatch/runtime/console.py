@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
@@ -27,7 +27,10 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Stopped(BaseException):
-    """Raised on SIGINT or SIGTERM. As the stack unwinds, a job records its finished slices."""
+    """Raised on SIGINT or SIGTERM. As the stack unwinds, a job records its finished slices.
+
+    Notes that are added to it on the way are printed.
+    """
 
 
 def _stop(number: int, _: object) -> NoReturn:
@@ -36,9 +39,10 @@ def _stop(number: int, _: object) -> NoReturn:
     raise _Stopped(number)
 
 
-def _exit_now(number: int) -> NoReturn:
+def _exit_now(number: int, notes: Iterable[str] = ()) -> NoReturn:
     """Exit at once, without joining threads or running destructors."""
-    os.write(2, f"stopped by {signal.Signals(number).name}\n".encode())
+    lines = [f"stopped by {signal.Signals(number).name}", *map(as_flags, notes), ""]
+    os.write(2, os.fsencode("\n".join(lines)))
     os._exit(128 + number)
 
 
@@ -55,7 +59,10 @@ def _watch(signals: int) -> None:
 
 @contextmanager
 def verbose_log(is_wanted: bool) -> Iterator[None]:
-    """If `is_wanted`, show both packages' logs on standard error during the `with` block."""
+    """If `is_wanted`, show both packages' logs on standard error during the `with` block.
+
+    An error from the block then keeps its whole traceback in a notebook.
+    """
     with ExitStack() as undo:
         for name in ("gdsbatch", "recon") if is_wanted else ():
             logger, handler = logging.getLogger(name), logging.StreamHandler()
@@ -64,7 +71,11 @@ def verbose_log(is_wanted: bool) -> Iterator[None]:
             undo.callback(logger.removeHandler, handler)
             logger.setLevel(logging.DEBUG)
             logger.addHandler(handler)
-        yield
+        try:
+            yield
+        except Error as error:
+            error._is_verbose |= bool(is_wanted)
+            raise
 
 
 def warn(message: str) -> None:
@@ -84,9 +95,10 @@ def run(command: click.Command, name: str) -> NoReturn:
         command(prog_name=name)
     except _Stopped as stopped:
         sys.stdout.flush()
-        _exit_now(stopped.args[0])
+        _exit_now(stopped.args[0], getattr(stopped, "__notes__", ()))
     except Error as error:
-        print(f"error: {as_flags(str(error))}", file=sys.stderr)
+        lines = [f"error: {error}", *getattr(error, "__notes__", ())]
+        print(*map(as_flags, lines), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except MemoryError as error:
         print(

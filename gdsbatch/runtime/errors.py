@@ -4,9 +4,19 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from gdsbatch.runtime.tracebacks import notebook_traceback
+
 
 class Error(Exception):
-    """The base of every error that gdsbatch and recon raise on purpose."""
+    """The base of every error that gdsbatch and recon raise on purpose.
+
+    A notebook shows its message and the user's own line, without the frames of these packages.
+    """
+
+    _is_verbose = False
+
+    def _render_traceback_(self) -> list[str]:
+        return notebook_traceback(self, self._is_verbose)
 
 
 class InputError(Error, ValueError):

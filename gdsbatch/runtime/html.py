@@ -1,14 +1,30 @@
-"""Tables for notebooks."""
+"""Tables and messages for notebooks. All text is escaped."""
 
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
+# The tints are translucent, so that they suit light and dark themes.
+_TINTS = {"Error": "#e5393540", "Warning": "#ffb30040", "Note": "#90909020"}
 
-def html_table(title: str, rows: Iterable[Sequence[object]], remarks: Iterable[str] = ()) -> str:
-    """A titled table with a list of remarks under it. All text is escaped."""
+
+def html_messages(kind: str, messages: Iterable[str]) -> str:
+    """A tinted box for each message. `kind` is "Error", "Warning" or "Note"."""
+    style = f"background:{_TINTS[kind]};padding:4px 8px;margin:2px 0;line-height:1.4"
+    texts = (re.sub("`([^`]+)`", r"<code>\1</code>", escape(each)) for each in messages)
+    return "".join(f'<div style="{style}"><b>{kind}:</b> {text}</div>' for text in texts)
+
+
+def html_table(
+    title: str,
+    rows: Iterable[Sequence[object]],
+    notes: Iterable[str] = (),
+    warnings: Iterable[str] = (),
+) -> str:
+    """A titled table, with the warnings above it and the notes below."""
     cell = '<td style="text-align:left">{}</td>'
     body = "".join(
         "<tr>" + "".join(cell.format(escape(str(each))) for each in row) + "</tr>" for row in rows
     )
-    after = "".join(f"<li>{escape(remark)}</li>" for remark in remarks)
-    return f"<b>{escape(title)}</b><table>{body}</table><ul>{after}</ul>"
+    above, below = html_messages("Warning", warnings), html_messages("Note", notes)
+    return f"<b>{escape(title)}</b>{above}<table>{body}</table>{below}"
