@@ -3,9 +3,14 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 # Each folder in it has a check.py, which tries the promises of one release.
 RELEASED ?= ../shared/released
-# The driver's CUDA version picks the extra. Without a driver there is none.
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
-GPU := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
+# The driver's CUDA version picks the extra. Without a driver there is none. From driver 610 on,
+# the version is labelled "CUDA UMD Version".
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version *: *([0-9]+).*/\2/p')
+# CUDA 13 dropped compute capabilities below 7.5, such as a V100's, whatever its driver reports.
+CAPABILITIES := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| grep -E '^[0-9]+\.[0-9]')
+NEEDS_12 := $(filter 11 12,$(CUDA))$(filter 5.% 6.% 7.0 7.2,$(CAPABILITIES))
+GPU := $(if $(CUDA),$(if $(NEEDS_12),cuda12,cuda13))
 # Packages are compiled as they are first imported. Without that, every command would start slowly.
 unexport PYTHONDONTWRITEBYTECODE
 CHECKS = $(wildcard $(RELEASED)/*/check.py)

@@ -130,11 +130,16 @@ class _Evictor:
 
     def __init__(self) -> None:
         self.removals = 0
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
         self._lock = threading.Lock()
 
     def __call__(self, path: Path, free: float = float("inf")) -> None:
         """Evict entries, idle ones first, until the disk of `path` has `free` bytes."""
         with self._lock:
+            if free_space(path) >= free:
+                return
             for entry in sorted(_on_disk_of(path), key=lambda each: not each.is_idle()):
                 if free_space(path) < free:
                     entry.remove()
@@ -142,3 +147,5 @@ class _Evictor:
 
 
 evict_for_output = _Evictor()
+# A forked child may inherit the lock while another thread holds it.
+os.register_at_fork(after_in_child=evict_for_output.renew_lock)

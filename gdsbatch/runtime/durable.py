@@ -6,7 +6,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gdsbatch.runtime.mounts import is_in_memory
@@ -68,10 +68,25 @@ def write_at(path: Path, offset: int, data: bytes) -> None:
     sync(path)
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """Replace a small file atomically: a power cut leaves either the old one or the new one."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write, which then replaces `path`, or is removed on failure.
+
+    A power cut leaves either the old file or the new one.
+    """
     temporary = path.with_name(path.name + TEMPORARY)
-    temporary.write_bytes(data)
-    sync(temporary)
-    temporary.replace(path)
+    try:
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
     sync(path.parent)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replace a small file atomically."""
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)

@@ -1,28 +1,70 @@
-"""File locks (`flock`). The system releases one when its process dies, so none is ever stale."""
+"""File locks. The system releases one when its process dies, so none is ever stale.
+
+Each lock is taken in two ways. An `fcntl` lock holds between the nodes of a cluster, where `flock`
+often does not (GPFS, BeeGFS). `flock` keeps out release 0.1.0, which takes no other.
+"""
 
 import errno
 import fcntl
 import os
+import struct
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from gdsbatch.runtime.errors import StorageError
 
+# What a mount without locks answers. 524 is the kernel's own ENOTSUPP, which has no name in C.
+UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK, 524)
+# Linux's F_OFD_SETLK, which some builds of Python lack. Its lock belongs to the open file. That of
+# F_SETLK belongs to the process, so it would let other threads in, and end at any `close`.
+_SET_LOCK = 37
 _STUCK_SECONDS = 60.0
 
 
-def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
-    """Lock an open file without waiting. False if another process holds a conflicting lock."""
+class _Answer(Enum):
+    GRANTED = auto()
+    HELD_BY_ANOTHER = auto()
+    NO_LOCKS = auto()
+
+
+def _ask(call: Callable[[], object]) -> _Answer:
     try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        call()
     except OSError as error:
-        # Some cluster file systems are mounted without lock support. There, go on without a lock.
-        return error.errno in (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK)
-    return True
+        is_held = error.errno in (errno.EAGAIN, errno.EACCES)
+        return _Answer.HELD_BY_ANOTHER if is_held else _Answer.NO_LOCKS
+    return _Answer.GRANTED
+
+
+def _lock(descriptor: int, kind: int) -> _Answer:
+    # A `struct flock` for the whole file.
+    mode = fcntl.F_WRLCK if kind == fcntl.LOCK_EX else fcntl.F_RDLCK
+    whole = struct.pack("hhqqi0q", mode, os.SEEK_SET, 0, 0, 0)
+
+    def across_nodes() -> _Answer:
+        return _ask(lambda: fcntl.fcntl(descriptor, _SET_LOCK, whole))
+
+    here = _ask(lambda: fcntl.flock(descriptor, kind | fcntl.LOCK_NB))
+    if here is _Answer.HELD_BY_ANOTHER:
+        return here
+    if (everywhere := across_nodes()) is _Answer.HELD_BY_ANOTHER:
+        # Some network file systems make both kinds one, so the holder may be our own `flock`.
+        _ask(lambda: fcntl.flock(descriptor, fcntl.LOCK_UN))
+        return across_nodes()
+    return here if everywhere is _Answer.NO_LOCKS else everywhere
+
+
+def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
+    """Lock an open file without waiting. False only if another holds a conflicting lock.
+
+    The file must be open for writing, or for reading if `kind` is `LOCK_SH`.
+    """
+    return _lock(descriptor, kind) is not _Answer.HELD_BY_ANOTHER
 
 
 class Lock:
@@ -30,6 +72,8 @@ class Lock:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        # False once it has been taken on a mount without locks, where it keeps nobody out.
+        self.is_enforced = True
         self._descriptor: int | None = None
 
     @property
@@ -40,14 +84,17 @@ class Lock:
         """Acquire the lock without waiting. False if another process holds it."""
         while self._descriptor is None:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-            if not try_lock(descriptor):
-                os.close(descriptor)
-                return False
-            # The last holder may have unlinked the file between our open and our lock.
-            if os.fstat(descriptor).st_nlink:
-                self._descriptor = descriptor
-            else:
-                os.close(descriptor)
+            try:
+                if (answer := _lock(descriptor, fcntl.LOCK_EX)) is _Answer.HELD_BY_ANOTHER:
+                    return False
+                # The last holder may have unlinked the file between our open and our lock.
+                with suppress(FileNotFoundError):
+                    if os.path.samestat(os.fstat(descriptor), os.stat(self.path)):
+                        self._descriptor = descriptor
+                        self.is_enforced = answer is _Answer.GRANTED
+            finally:
+                if self._descriptor is None:
+                    os.close(descriptor)
         return True
 
     @contextmanager
