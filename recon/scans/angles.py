@@ -1,13 +1,14 @@
 """Choosing a scan's angles, from the options or its files, and converting them to degrees."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gdsbatch import InputError, to_numpy
-from recon.scans.angle_files import read_angle_file
 from recon.scans.contents import StoredAngles
+from recon.scans.tables import ANGLE, read_table
 from recon.settings.messages import Messages
 from recon.settings.options import Options
 
@@ -35,12 +36,18 @@ def resolve_angles(
         degrees = _given_degrees(_checked(given, "the angles"), options)
     elif stored := (stored if given is None else read_angle_file(given)):
         # The angles of flats and darks may be NaN, so they are dropped before any check.
-        stored = stored._replace(values=_of_views(stored.values, is_view))
+        stored = replace(stored, values=_of_views(stored.values, is_view))
         degrees = _stored_degrees(stored, options, messages)
     else:
         return None
     degrees = _match_count(_of_views(degrees, is_view), views, messages)
     return (-degrees if options.reverse_angles else degrees) + options.angle_offset
+
+
+def read_angle_file(path: str | os.PathLike[str]) -> StoredAngles:
+    table = read_table(path, [ANGLE], allow_nan=True)
+    angles, (unit,) = table.values[:, 0], table.units
+    return StoredAngles(angles, unit, table.origin, table.warnings, table.revisions)
 
 
 def _of_views(angles: np.ndarray, is_view: np.ndarray) -> np.ndarray:

@@ -23,12 +23,16 @@ class ScanLocation(NamedTuple):
         return format_of(self.path, self.raw)
 
 
-class StoredAngles(NamedTuple):
+@dataclass(frozen=True)
+class StoredAngles:
     """Angles as a file holds them, the unit that it states, and where in it they were found."""
 
     values: np.ndarray
     unit: str | None
     origin: str
+    # These hold only if the angles are used.
+    warnings: list[str] = field(default_factory=list)
+    revisions: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass

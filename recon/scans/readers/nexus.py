@@ -151,7 +151,8 @@ def _angles(nodes: Nodes, is_view: np.ndarray, contents: ScanContents) -> Stored
     first, *others = found.values()
     # A motor's set and measured positions differ by far less than their span.
     angles, tolerance = first.values, 1e-3 * np.ptp(first.values)
-    if all(v.shape == angles.shape and np.allclose(v, angles, 0, tolerance) for v, _, _ in others):
+    rivals = [each.values for each in others]
+    if all(v.shape == angles.shape and np.allclose(v, angles, 0, tolerance) for v in rivals):
         return first
     listed = ", ".join(each.origin for each in found.values())
     contents.notes.append(f"the angles could be any of {listed}; choose with `angles=`")
