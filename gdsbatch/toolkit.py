@@ -30,15 +30,16 @@ if TYPE_CHECKING:
     from gdsbatch.read.streamer import limit_to_read
     from gdsbatch.runtime import console, driver, foreign
     from gdsbatch.runtime.device import CPU, Array, Device, choose_device, cpu_count, device_of
-    from gdsbatch.runtime.durable import write_at, write_whole
+    from gdsbatch.runtime.durable import replacing, write_at, write_whole
     from gdsbatch.runtime.errors import as_flags, cause, reported_as, unreadable
     from gdsbatch.runtime.files import File
-    from gdsbatch.runtime.html import html_table
+    from gdsbatch.runtime.html import html_messages, html_table
     from gdsbatch.runtime.kernels import Kernel, blocks_for, in_threads
     from gdsbatch.runtime.lazy import lazy_module
     from gdsbatch.runtime.locks import Permit
     from gdsbatch.runtime.lru import LruCache
     from gdsbatch.runtime.mounts import free_space
+    from gdsbatch.runtime.paths import user_path
     from gdsbatch.runtime.sizes import (
         MIB,
         format_size,
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
         round_down,
         round_up,
     )
+    from gdsbatch.runtime.tracebacks import notebook_traceback, warn_user
     from gdsbatch.transport.engines import choose_engine
     from gdsbatch.transport.gds import gds_mode
     from gdsbatch.write.array import WritableArray
