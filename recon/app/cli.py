@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gdsbatch import __version__
+from gdsbatch import InputError, __version__
 from gdsbatch.toolkit import console, driver, lazy_module
 from recon.settings import parsing
 from recon.settings.config import parse_options
@@ -177,6 +177,18 @@ def center(scan: str, as_json: bool, **flags: Any) -> None:
     commands.center(scan, options, as_json)
 
 
+def _checked(parse: Callable[[Any], Any]) -> Callable[..., Any]:
+    """A callback that parses a flag. Unlike click's own types, the parsers refuse nan and inf."""
+
+    def check(_: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        try:
+            return None if value is None else parse(value)
+        except ValueError as error:
+            raise InputError(f"`{parameter.name}=` must be {error}, not {value!r}") from None
+
+    return check
+
+
 _SIMULATED = ("center_row", "detector_roll", "pixel_size", "source_to_axis", "source_to_detector")
 _extent = click.IntRange(1, LARGEST_SIZE)
 
@@ -188,9 +200,25 @@ _extent = click.IntRange(1, LARGEST_SIZE)
 )
 @click.option("--rows", type=_extent, default=64, help="The detector's height.")
 @click.option("--columns", type=_extent, default=256, help="The detector's width.")
-@click.option("--arc", type=float, metavar="DEG", help="[default: 180; 360 for cone beam]")
-@click.option("--center", type=float, metavar="COLUMN", help="[default: a little off the middle]")
-@click.option("--counts", type=click.FloatRange(1, 60000), default=20000, help="Photons a pixel.")
+@click.option(
+    "--arc",
+    callback=_checked(parsing.between(-1e6, 1e6)),
+    metavar="DEG",
+    help="[default: 180; 360 for cone beam]",
+)
+@click.option(
+    "--center",
+    callback=_checked(parsing.number),
+    metavar="COLUMN",
+    help="[default: a little off the middle]",
+)
+@click.option(
+    "--counts",
+    callback=_checked(parsing.between(1, 60000)),
+    metavar="N",
+    default="20000",
+    help="Photons a pixel.",
+)
 @click.option("--noise/--no-noise", default=True, help="Draw photon noise.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="The noise's seed.")
 @_flags(*_SIMULATED, "overwrite", "verbose", "device", "engine")

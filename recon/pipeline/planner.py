@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gdsbatch import InputError
 from gdsbatch.toolkit import (
     MIB,
     MOST_STAGING,
@@ -19,15 +20,16 @@ from gdsbatch.toolkit import (
     format_size,
     least_staging,
     limit_to_read,
-    limit_too_small,
     round_down,
     round_up,
 )
 from recon.algorithms.base import Sizes
 from recon.pipeline.context import Context
 from recon.pipeline.job import Job
+from recon.pipeline.volume_geometry import choose_slices
 from recon.prepare.calibration import PLANES_KEPT, PLANES_TO_BUILD
 from recon.prepare.preparation import Preparation
+from recon.prepare.read_limits import limit_to_calibrate, too_little_memory
 from recon.prepare.row_stream import cut, rows_held
 from recon.scans.stacks import Key
 
@@ -97,6 +99,8 @@ def plan_job(
     converts = buffered and (has_pyramid or job.encoding.dtype != "float32")
     limit = context.loader.limit if limit is None else min(limit, context.loader.limit)
     plan = _Planner(job, context.device, spans, buffered, converts).plan(limit)
+    if not plan:
+        raise refusal_for_memory(job, context, limit=limit)
     _log.info(
         "plan: %d sweeps, slabs of %d slices, %s; of %s, %s to read ahead and %s to write behind",
         *(len(plan.sweeps), plan.slab, plan.sizes),
@@ -109,6 +113,16 @@ def plan_job(
             f'`memory_limit="{format_size(plan.limit_to_read_once)}"` would read it once'
         )
     return plan
+
+
+def refusal_for_memory(
+    job: Job, context: Context, least: int = 0, limit: int | None = None
+) -> InputError:
+    """It advises a limit, from `least` up, for all that was asked and not only for this part."""
+    selection = job.request.selection
+    whole = job.for_slices(choose_slices(selection)[0])
+    needed = _Planner(whole, context.device, [whole.slices], True, True).least_limit()
+    return too_little_memory(selection, context.loader, max(needed, least), "reconstructing", limit)
 
 
 class _Planner:
@@ -126,9 +140,11 @@ class _Planner:
         self._slice_bytes = 4 * math.prod(job.shape[1:])
         compress = job.request.options.compress
         self._least_staging = least_staging(self._slice_bytes * compress)
+        rows = len(self._preparation.rows_read(self._rows))
+        self._least_for_flats = limit_to_calibrate(job.request.selection, device, rows)
         self._band = functools.cache(self._widest_band)
 
-    def plan(self, limit: int) -> Plan:
+    def plan(self, limit: int) -> Plan | None:
         once = list(self._reading_once())
         # Where slabs share rows, a thinner slab loses more than reading further ahead gains.
         tiers = [(once, _ROOMY if self._geometry.slices_are_rows else _TIGHT), (once, 1)]
@@ -136,11 +152,14 @@ class _Planner:
             for choice in choices:
                 if self._computing(choice) <= share * limit and self._least_limit(choice) <= limit:
                     return self._build(choice, limit, once[-1])
-        least = min(map(self._least_limit, [once[-1], *self._reading_again(0)]))
+        return None
+
+    def least_limit(self) -> int:
+        *_, thinnest = self._reading_once()
+        least = min(map(self._least_limit, [thinnest, *self._reading_again(0)]))
         # The smallest limit may read rows hundreds of times, so prefer a close one that does not.
-        if (to_read_once := self._least_limit(once[-1])) < 1.25 * least:
-            least = to_read_once
-        raise limit_too_small(limit, least, f"reconstructing {self._preparation.selection.name}")
+        to_read_once = self._least_limit(thinnest)
+        return to_read_once if to_read_once < 1.25 * least else least
 
     def _blocks(self, views: int) -> list[int]:
         """Rows in a block, from most to fewest."""
@@ -245,7 +264,8 @@ class _Planner:
         staging = max(self._least_staging, min(self._slice_bytes, 4 * MIB)) * self._buffered
         running = self._computing(choice) + self._least_reading(choice) + staging
         # Flats are averaged before anything else is allocated, with a quarter left for reading.
-        return math.ceil(max(running / _USABLE, PLANES_TO_BUILD * self._flat_bytes() / 0.75))
+        averaging = max(PLANES_TO_BUILD * self._flat_bytes() / 0.75, self._least_for_flats)
+        return math.ceil(max(running / _USABLE, averaging))
 
     def _build(self, choice: _Choice, limit: int, thinnest: _Choice) -> Plan:
         slabs, needs = self._slabs(choice.slab), self._geometry.needs

@@ -11,10 +11,11 @@ from gdsbatch import InputError, to_numpy
 from recon.pipeline.context import Context
 from recon.pipeline.encoding import Encoding, span_of
 from recon.pipeline.job import Job
+from recon.pipeline.planner import refusal_for_memory
 from recon.pipeline.request import JobRequest
 from recon.pipeline.streaming import to_device_array
 from recon.pipeline.volume_geometry import build_geometry
-from recon.prepare.center import locate_center
+from recon.prepare.center import limit_to_search, locate_center
 from recon.settings.messages import Messages
 
 _log = logging.getLogger(__name__)
@@ -33,16 +34,34 @@ def resolve(
     options = request.options
     center = options.center if center is None else center
     if center is None:
-        with context.device.nvtx_range("finding the centre"):
-            center = locate_center(request.selection, context.loader, context.messages).center
-        context.device.trim()
-    geometry = build_geometry(request.selection, center, context.messages)
-    job = Job(request, center, geometry, Encoding(np.dtype(options.dtype), options.output_range))
+        center = automatic_center(request, context)
+    job = _job(request, center, context.messages)
     if job.encoding.dtype.kind == "u" and not job.encoding.span:
         low, high = span or _sampled_span(job, context)
         job = replace(job, encoding=Encoding(job.encoding.dtype, (low, high)))
     _log.info("job: %s %s, centre %s", job.shape, options.dtype, center)
     return job
+
+
+def automatic_center(request: JobRequest, context: Context) -> float:
+    """Find the centre. If memory is short, the refusal advises a limit for the whole job."""
+    selection, device = request.selection, context.device
+    try:
+        with device.nvtx_range("finding the centre"):
+            center = locate_center(selection, context.loader, context.messages).center
+    except InputError:
+        if context.loader.limit >= (needed := limit_to_search(selection, device)):
+            raise
+        # An axis at the detector's edge takes the most memory.
+        job = _job(request, selection.columns.start, Messages(show=None))
+        raise refusal_for_memory(job, context, needed) from None
+    device.trim()
+    return center
+
+
+def _job(request: JobRequest, center: float, messages: Messages) -> Job:
+    options, geometry = request.options, build_geometry(request.selection, center, messages)
+    return Job(request, center, geometry, Encoding(np.dtype(options.dtype), options.output_range))
 
 
 def _sampled_span(job: Job, context: Context) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from gdsbatch.toolkit import round_up
 from recon.geometry.geometry import Geometry
 from recon.geometry.grid import Grid
 from recon.geometry.paths import Circle
-from recon.geometry.weights import is_full_turn
+from recon.geometry.weights import coverage, is_full_turn
 from recon.scans.selection import ScanSelection
 from recon.settings.messages import Messages
 from recon.settings.options import LARGEST_SIZE
@@ -18,6 +18,8 @@ from recon.settings.parsing import within
 _VOXEL_RANGE = 1 / 64, 64
 # A voxel size typed with fewer digits than the default should not cost a slice.
 _ROUNDING = 1e-3
+# A scan that runs this far beyond the arc that it needs was meant to go all the way round.
+_OVER_SCAN = np.radians(15)
 
 
 def voxel_in_pixels(selection: ScanSelection) -> float:
@@ -100,6 +102,13 @@ def _is_offset(selection: ScanSelection, is_aside: bool, messages: Messages) -> 
         raise InputError(
             '`offset_scan="on"` needs views all the way round, but these span '
             f"{np.degrees(np.ptp(selection.angles)):.1f} degrees"
+        )
+    fan = 2 * math.atan(len(selection.columns) / 2 / (selection.source or math.inf))
+    if (arc := coverage(selection.angles, 2 * np.pi).length) > np.pi + fan + _OVER_SCAN:
+        messages.warn(
+            f"the axis is off to one side, as in an offset scan, but the views cover only "
+            f"{np.degrees(arc):.0f} of the 360 degrees that such a scan needs, so the image is "
+            'wrong unless the sample stays in view. If it does, give `offset_scan="off"`'
         )
     return False
 

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gdsbatch import to_numpy
+from gdsbatch import InputError, to_numpy
+from gdsbatch.toolkit import Device
 from recon.geometry.weights import is_full_turn
 from recon.prepare.center_search import CenterEstimate, best_match, find_axis
 from recon.prepare.corrections.rings import remove_all
 from recon.prepare.preparation import Preparation
+from recon.prepare.read_limits import least_to_read, limit_to_calibrate, too_little_memory
 from recon.scans.loading import FrameLoader
 from recon.scans.selection import ScanSelection
 from recon.settings.messages import Messages
@@ -29,8 +31,28 @@ def locate_center(
     selection: ScanSelection, loader: FrameLoader, messages: Messages
 ) -> CenterEstimate:
     """The axis as a column of the file, whatever the slices, binning or corrections."""
+    try:
+        return _locate(_uncorrected(selection), loader, messages)
+    except InputError:
+        if loader.limit < (needed := limit_to_search(selection, loader.device)):
+            raise too_little_memory(selection, loader, needed, "finding the centre of") from None
+        raise
+
+
+def limit_to_search(selection: ScanSelection, device: Device) -> int:
+    """A memory limit under which `locate_center` can read."""
+    preparation = Preparation(_uncorrected(selection), device, 0)
+    rows = max(len(preparation.rows_read(rows)) for rows in _samples(selection))
+    row = least_to_read(selection.projections, device, len(selection.views), selection)
+    return max(2 * row, limit_to_calibrate(selection, device, rows))
+
+
+def _uncorrected(selection: ScanSelection) -> ScanSelection:
     plain: dict[str, Any] = {name: getattr(Options, name) for name in specs(("bin", CORRECTIONS))}
-    selection = replace(selection, options=replace(selection.options, **plain))
+    return replace(selection, options=replace(selection.options, **plain))
+
+
+def _locate(selection: ScanSelection, loader: FrameLoader, messages: Messages) -> CenterEstimate:
     middle = (len(selection.columns) - 1) / 2
     best = CenterEstimate(middle, -1.0)
     for rows in dict.fromkeys(_samples(selection)):

@@ -25,7 +25,7 @@ def millimetres_in(unit: str) -> float | None:
 def number(value: Any) -> float:
     try:
         result = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         result = math.nan
     if isinstance(value, bool) or not math.isfinite(result):
         raise ValueError("a number")
@@ -72,7 +72,7 @@ def length(value: Any) -> float:
         result = number(str(value).strip().removesuffix(unit[0] if unit else "")) * (scale or 0)
     except ValueError:
         result = 0
-    if result <= 0:
+    if not 0 < result < math.inf:
         raise ValueError("a positive length, in mm or with a unit (nm, um, mm, cm, m)")
     return result
 
