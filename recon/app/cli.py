@@ -96,7 +96,7 @@ def command() -> None:
     "--output",
     required=True,
     metavar="OUT",
-    help="FILE.h5, .tif, .zarr or .npy, or a folder for TIFFs.",
+    help="FILE.h5, .tif, .zarr or .npy, or a folder for TIFFs. Fiji opens .tif and folders.",
 )
 @_config
 @_as_json
@@ -118,7 +118,7 @@ def run(scan: str, output: str, as_json: bool, **flags: Any) -> None:
     "kind",
     type=click.Choice(["h5", "hdf5", "hdf", "tif", "tiff", "zarr", "npy", "folder"]),
     default="h5",
-    help="The volumes' suffix, or folder for TIFF slices. [default: h5]",
+    help="The volumes' suffix, or folder for TIFF slices. Fiji opens tif and folder. [default: h5]",
 )
 @_config
 @_as_json

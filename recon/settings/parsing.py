@@ -95,11 +95,12 @@ def choice(*names: str) -> Callable[[Any], str]:
 
 
 def automatic_switch(value: Any) -> str:
-    return choice("auto", "on", "off")({True: "on", False: "off"}.get(value, value))
+    text = {"True": "on", "1": "on", "False": "off", "0": "off"}.get(str(value), value)
+    return choice("auto", "on", "off")(text)
 
 
 def switch(value: Any) -> bool:
-    if isinstance(value, str) or value not in (True, False):
+    if isinstance(value, str) or getattr(value, "ndim", 0) or value not in (True, False):
         raise ValueError("True or False")
     return bool(value)
 
