@@ -12,6 +12,7 @@ import numpy as np
 
 from gdsbatch.runtime.lazy import lazy_module
 
+bitshuffle_cpu = lazy_module("gdsbatch.formats.codecs.bitshuffle_cpu")
 imagecodecs = lazy_module("imagecodecs")
 
 # The decoded size of the chunk, and of a block.
@@ -46,18 +47,29 @@ class Bitshuffle:
         total, block = HEADER.unpack(data[: HEADER.size].data)
         if total > 2 * size + 1024 or total % self.item or not block or block % (8 * self.item):
             raise ValueError(f"its header gives {total} bytes in blocks of {block}")
-        shuffled, at = np.empty(total, np.uint8), HEADER.size
+        shuffled = np.empty(total, np.uint8)
         body = shuffled[: total - self.leftover(total)]
-        for start in range(0, len(body), block):
-            end = at + LENGTH + int.from_bytes(data[at : at + LENGTH].data)
-            if end > len(data):
-                raise ValueError(f"block {start // block} runs past its end")
-            self.expand(data[at + LENGTH : end], body[start : start + block])
-            at = end
-        if len(data) - at != self.leftover(total):
-            raise ValueError(f"its blocks take {at} of its {len(data)} bytes")
-        shuffled[len(body) :] = data[at:]
-        return replace(self, block=block).unshuffle(shuffled)
+        places = _find_blocks(data, -(-len(body) // block))
+        if len(data) - places[-1] != self.leftover(total):
+            raise ValueError(f"its blocks take {places[-1]} of its {len(data)} bytes")
+        codec = replace(self, block=block)
+        if len(body):
+            codec._expand_all(data, places, body)
+        shuffled[len(body) :] = data[places[-1] :]
+        return codec.unshuffle(shuffled)
+
+    def _expand_all(self, data: np.ndarray, places: np.ndarray, blocks: np.ndarray) -> None:
+        """Decompress a chunk's blocks in one call, since a call costs more than a block does."""
+        if self.inside == "zstd":
+            # Zstd takes several frames end to end as one.
+            self.expand(bitshuffle_cpu.without_lengths(data, places), blocks)
+            return
+        self.expand_run(data[places[0] : places[-1]], blocks)
+        # A run takes a block that is stored in exactly its own size for raw data, so redo those.
+        edges = np.minimum(np.arange(len(places)) * self.block, len(blocks))
+        for number in np.flatnonzero(np.diff(places) - LENGTH == np.diff(edges)):
+            stored = data[places[number] + LENGTH : places[number + 1]]
+            self.expand(stored, blocks[edges[number] : edges[number + 1]])
 
     def expand(self, stored: np.ndarray, block: np.ndarray) -> None:
         """Decompress one block."""
@@ -67,7 +79,8 @@ class Bitshuffle:
 
     def expand_run(self, stored: np.ndarray, blocks: np.ndarray) -> None:
         """Decompress consecutive LZ4 blocks in one call. HDF5's LZ4 filter has the same framing."""
-        framed = b"".join([HEADER.pack(len(blocks), self.block), stored.data])
+        header = HEADER.pack(len(blocks), min(self.block, len(blocks)))
+        framed = np.concatenate([np.frombuffer(header, np.uint8), stored])
         if len(imagecodecs.lz4h5_decode(framed, out=blocks)) != len(blocks):
             raise ValueError(f"some blocks do not decode to {len(blocks)} bytes")
 
@@ -80,3 +93,15 @@ class Bitshuffle:
             blocks.data, itemsize=self.item, blocksize=elements // 8 * 8, out=out.data
         )
         return out
+
+
+def _find_blocks(data: np.ndarray, count: int) -> np.ndarray:
+    """Where each of a chunk's blocks begins, and where the last ends. All lie within the chunk."""
+    if count * LENGTH > len(data):
+        raise ValueError(f"its {len(data)} bytes cannot hold {count} blocks")
+    places = np.full(count + 1, -1)
+    piece = np.array([[HEADER.size, len(data), count, 0, False]])
+    bitshuffle_cpu.walk(data, piece, places, size=0, block=0, longest=len(data))
+    if places[-1] < 0:
+        raise ValueError(f"block {np.argmax(places < 0) - 1} runs past its end")
+    return places

@@ -1,4 +1,4 @@
-"""The CPU version of `walk` in bitshuffle.cu. On the CPU, imagecodecs decodes the blocks."""
+"""The CPU version of `walk` in bitshuffle.cu. On the CPU, imagecodecs decodes what it finds."""
 
 import numba
 import numpy as np
@@ -32,3 +32,16 @@ def walk(
             if length > longest or at > end:
                 break
             places[head + number] = at
+
+
+@numba.njit(nogil=True, cache=True)
+def without_lengths(stored: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The blocks that `walk` found at `places`, end to end."""
+    joined, at = np.empty(places[-1] - places[0] - 4 * (len(places) - 1), np.uint8), 0
+    for number in range(len(places) - 1):
+        block = stored[places[number] + 4 : places[number + 1]]
+        target = joined[at : at + len(block)]
+        for byte in range(len(block)):
+            target[byte] = block[byte]
+        at += len(block)
+    return joined
