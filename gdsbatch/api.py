@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Sequence
-from contextlib import closing
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,15 @@ from gdsbatch.formats.opening import open_layout
 from gdsbatch.formats.volumes.base import Description
 from gdsbatch.read.array import DiskArray
 from gdsbatch.read.fetcher import Fetcher, staging_for
-from gdsbatch.read.ranges import checked_requests, device_of_output, fetch_ranges, regular_file
+from gdsbatch.read.origin import Origin
+from gdsbatch.read.ranges import checked_requests, device_of_output, read_requests, regular_file
 from gdsbatch.read.relay.board import Board
 from gdsbatch.read.relay.serving import RequestQueue
 from gdsbatch.runtime import foreign
 from gdsbatch.runtime.device import Array, choose_device, device_of, to_numpy
 from gdsbatch.runtime.errors import InputError
-from gdsbatch.runtime.sizes import GIB, format_size, limit_too_small
+from gdsbatch.runtime.paths import user_path
+from gdsbatch.runtime.sizes import GIB, limit_too_small
 from gdsbatch.write.array import WritableArray
 from gdsbatch.write.publishing import PendingOutput
 from gdsbatch.write.writers.base import least_staging
@@ -73,9 +74,10 @@ def open(
     >>> with gdsbatch.open("scan.h5") as scan:
     ...     sinogram = scan[:, 100]
     """
-    layout = open_layout(Path(_expanded(path)), dataset, Raw.of(raw_shape, raw_dtype, raw_offset))
-    chosen = choose_device(device)
-    return DiskArray(layout, chosen, engine, chosen.memory_limit(memory_limit))
+    path, raw = user_path(path, "the file"), Raw.of(raw_shape, raw_dtype, raw_offset)
+    layout, chosen = open_layout(path, dataset, raw), choose_device(device)
+    origin = Origin(path.absolute(), dataset, raw, str(device), engine, memory_limit)
+    return DiskArray(layout, chosen, engine, chosen.memory_limit(memory_limit), origin=origin)
 
 
 def create(
@@ -124,7 +126,9 @@ def create(
     >>> with gdsbatch.create("volume.h5", (8, 64, 64), "float32") as volume:
     ...     volume[0:8] = numpy.ones((8, 64, 64))
     """
-    path = _expanded(path)
+    user_path(path, "the output")
+    # It stays text, because a trailing slash asks for a folder.
+    path = os.path.expanduser(path)
     try:
         extents = tuple(operator.index(n) for n in np.atleast_1d(to_numpy(shape)))
         stored = np.dtype(dtype).newbyteorder("=")
@@ -154,6 +158,8 @@ def read_ranges(
     memory_limit: int | str | None = None,
 ) -> Array:
     """Read many byte ranges of any file, merging nearby ones into large transfers.
+
+    The last few files stay set up between calls, so a loop of small calls is cheap.
 
     Parameters
     ----------
@@ -185,27 +191,14 @@ def read_ranges(
     >>> gdsbatch.read_ranges("links.bin", [4096, 0], 16).shape
     (32,)
     """
-    file, offsets, target = (
-        regular_file(_expanded(path)),
-        foreign.adopt(offsets),
-        foreign.shared(out),
-    )
-    home = device_of(offsets)
-    requests = checked_requests(file, offsets, sizes)
-    total = int(requests.size.sum())
-    if out is not None:
-        chosen = device_of_output(target, total, device)
-    else:
+    file, offsets = regular_file(user_path(path, "the file")), foreign.adopt(offsets)
+    requests, home = checked_requests(file, offsets, sizes), device_of(offsets)
+    if out is None:
         chosen = home if home.is_gpu and device == "auto" else choose_device(device)
-    limit = chosen.memory_limit(memory_limit)
-    size, count = staging_for(limit)
-    result = total if out is None else 0
-    if result + size * count > limit:
-        raise limit_too_small(limit, 1.1 * result + size, f"reading {format_size(total)}")
-    with chosen.current(), closing(Fetcher([file], chosen, engine, size, count)) as fetcher:
-        if out is None:
-            out = target = chosen.xp.empty(total, np.uint8)
-        fetch_ranges(fetcher, requests, target)
+        return read_requests(file, requests, None, chosen, engine, memory_limit)
+    target = foreign.shared(out)
+    chosen = device_of_output(target, int(requests.size.sum()), device)
+    read_requests(file, requests, target, chosen, engine, memory_limit)
     return out
 
 
@@ -252,7 +245,7 @@ def open_queue(
         raise InputError(f"capacity must be from 1 to {_MOST_CAPACITY}, not {capacity!r}")
     if not isinstance(timeout, Real) or not 0 < float(timeout) <= _LONGEST_TIMEOUT:
         raise InputError(f"timeout must be over 0 and up to {_LONGEST_TIMEOUT} s, not {timeout!r}")
-    file, chosen = regular_file(_expanded(path)), choose_device(device)
+    file, chosen = regular_file(user_path(path, "the file")), choose_device(device)
     limit, slots = chosen.memory_limit(memory_limit), int(capacity) * Board.SLOT_BYTES
     size, count = staging_for(min(limit, GIB))
     if slots + size * count > limit:
@@ -275,10 +268,3 @@ def get_include() -> str:
     >>> kernel = cupy.RawKernel(source, "chase", options=("-I" + gdsbatch.get_include(),))
     """
     return str(Path(__file__).parent / "read" / "relay" / "include")
-
-
-def _expanded(path: object) -> str:
-    """The path with a leading `~` replaced, as a shell would do it."""
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"expected the path of a file, not {type(path).__name__}")
-    return os.path.expanduser(path)

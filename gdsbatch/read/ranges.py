@@ -3,20 +3,57 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import wait
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from gdsbatch.read import scatter
 from gdsbatch.read.coalesce import Parts, Requests, coalesce
-from gdsbatch.read.fetcher import Fetcher, finish
+from gdsbatch.read.fetcher import Fetcher, finish, staging_for
+from gdsbatch.read.kept import Setup, fetchers
 from gdsbatch.runtime.device import Array, Device, address_of, choose_device, device_of, to_numpy
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.files import File
+from gdsbatch.runtime.sizes import BLOCK, MIB, format_size, limit_too_small, parse_size
 from gdsbatch.transport.engines.base import Buffer
 from gdsbatch.transport.queue import Flow
 
 _BYTE_STRIDES = np.array([[0, 0, 1, 0, 0, 1]])
+# A call that reads up to this much uses a kept Fetcher, whose staging is that of a small limit.
+_SMALL_CALL, _SMALL_LIMIT = 32 * MIB, 256 * MIB
+
+
+def read_requests(
+    file: File,
+    requests: Requests,
+    out: Array | None,
+    device: Device,
+    engine: str,
+    memory_limit: int | str | None,
+) -> Array:
+    """Read the requests end to end into `out`, or into a new array, and return that."""
+    total = int(requests.size.sum())
+    is_small = total + BLOCK * len(requests.size) <= _SMALL_CALL
+    if not is_small:
+        limit = device.memory_limit(memory_limit)
+    else:
+        # Asking how much memory is free would take longer than the read.
+        limit = (
+            _SMALL_LIMIT if memory_limit is None else min(parse_size(memory_limit), _SMALL_LIMIT)
+        )
+    size, count = staging_for(limit)
+    result = total if out is None else 0
+    if result + size * count > limit:
+        raise limit_too_small(limit, 1.1 * result + size, f"reading {format_size(total)}")
+    setup = Setup(device, engine, size, count)
+    with (
+        device.current(),
+        fetchers.borrowed(file, setup) if is_small else closing(Fetcher([file], *setup)) as fetcher,
+    ):
+        out = device.xp.empty(total, np.uint8) if out is None else out
+        fetch_ranges(fetcher, requests, out)
+    return out
 
 
 def fetch_ranges(fetcher: Fetcher, requests: Requests, out: Array) -> None:

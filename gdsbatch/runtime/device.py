@@ -5,7 +5,6 @@ import mmap
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.foreign import adopt
 from gdsbatch.runtime.lazy import lazy_module, load
 from gdsbatch.runtime.sizes import BLOCK, parse_size, round_up
+from gdsbatch.runtime.tracebacks import warn_user
 
 cupy = lazy_module("cupy")
 
@@ -188,7 +188,7 @@ def to_numpy(array: Array) -> np.ndarray:
         return array.get()
 
 
-def choose_device(name: object = "auto", warn: Callable[[str], None] = warnings.warn) -> Device:
+def choose_device(name: object = "auto", warn: Callable[[str], None] = warn_user) -> Device:
     """The device for `auto`, `cpu`, `cuda` or `cuda:N`."""
     match = DEVICE_NAME.fullmatch(str(name))
     if not match:
@@ -210,17 +210,24 @@ def _open_gpu(index: int | None) -> Device:
     if index is not None and index >= gpu_count():
         raise InputError(f"there is no cuda:{index}: {gpu_count()} GPU(s) are visible")
     try:
-        cuda = cupy.cuda
-        device = Device(cuda.runtime.getDevice() if index is None else index)
-        with device.current():
-            cuda.runtime.memGetInfo()
-            cuda.nvrtc.getVersion()
+        device = Device(cupy.cuda.runtime.getDevice() if index is None else index)
+        _try_out(device)
     except (ImportError, OSError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:300]
         raise InputError(
             f"a GPU is visible but cannot be used ({reason}). {install_advice()}"
         ) from error
     return device
+
+
+@functools.cache
+def _try_out(device: Device) -> None:
+    """Create the context and load the compiler, so that a broken installation shows at once."""
+    with device.current():
+        cupy.cuda.runtime.memGetInfo()
+        is_before_turing = int(cupy.cuda.Device().compute_capability) < 75
+        if cupy.cuda.nvrtc.getVersion()[0] >= 13 and is_before_turing:
+            raise RuntimeError("CUDA 13 does not support it")
 
 
 def cpu_count() -> int:

@@ -5,7 +5,6 @@ an array has imported it already.
 """
 
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 from gdsbatch.runtime.driver import install_advice
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.lazy import lazy_module
+from gdsbatch.runtime.tracebacks import warn_user
 
 cupy = lazy_module("cupy")
 
@@ -102,10 +102,9 @@ def like(result: Any, given: Any) -> Any:
 def _as_tensor(result: Any, given: Any) -> Any:
     torch = sys.modules["torch"]
     if given.requires_grad and torch.is_grad_enabled():
-        warnings.warn(
+        warn_user(
             "the tensor requires a gradient, but none flows back through this result; "
-            "pass tensor.detach() if that is meant",
-            stacklevel=5,
+            "pass tensor.detach() if that is meant"
         )
     if not _is_cupy(result):
         return torch.from_dlpack(result)

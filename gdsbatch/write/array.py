@@ -1,6 +1,5 @@
 """The array that `gdsbatch.create` returns, which is written slice by slice."""
 
-import warnings
 import weakref
 from typing import Any, Self
 
@@ -8,10 +7,11 @@ import numpy as np
 
 from gdsbatch.formats.selection import IndexingError, Selection, select
 from gdsbatch.formats.volumes.base import Description
-from gdsbatch.runtime import foreign
+from gdsbatch.runtime import foreign, forking
 from gdsbatch.runtime.device import Array, Device, device_of
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.sizes import MIB
+from gdsbatch.runtime.tracebacks import warn_user
 from gdsbatch.write.publishing import PendingOutput
 from gdsbatch.write.writers import attach
 from gdsbatch.write.writers.base import Writer
@@ -71,6 +71,14 @@ class WritableArray:
         self._has_headers, self._has_pyramid = bool(places.header), bool(places.coarser)
         self._is_written = np.zeros(len(self), bool)
         self._abandon = weakref.finalize(self, _abandon, self._writer, output)
+        self._why_closed = "has been closed"
+        forking.in_child(self, WritableArray._after_fork)
+
+    def _after_fork(self) -> None:
+        """A child that ends must not remove the output that its parent is still writing."""
+        if self._abandon.detach():
+            forking.set_aside(self)
+            self._why_closed = "can be written only by the process that created it"
 
     @property
     def engine(self) -> str:
@@ -158,10 +166,9 @@ class WritableArray:
             return
         try:
             if len(missing := np.flatnonzero(~self._is_written)):
-                warnings.warn(
+                warn_user(
                     f"{len(missing)} of the {len(self)} slices of {self._output.path} were never "
-                    f"written and are zero; the first is {missing[0]}",
-                    stacklevel=2,
+                    f"written and are zero; the first is {missing[0]}"
                 )
                 if self._has_headers:
                     self[missing] = 0
@@ -184,7 +191,7 @@ class WritableArray:
 
     def _check_open(self) -> None:
         if not self._abandon.alive:
-            raise InputError(f"{self._output.path} has been closed")
+            raise InputError(f"{self._output.path} {self._why_closed}")
 
 
 def _convert(xp: Any, values: Array, dtype: np.dtype) -> Array:
