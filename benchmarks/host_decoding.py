@@ -1,10 +1,12 @@
 """Bitshuffle chunks decoded on the host, against h5py with hdf5plugin. It needs no GPU."""
 
 import functools
+import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import hdf5plugin
@@ -48,6 +50,8 @@ def _compare(
     filters, numbers = open_layout(path).filters, range(len(chunks))
     whole = functools.partial(decode, filters=filters, skipped=0, size=frame.nbytes)
     with (
+        # Otherwise every round after the first would be served from memory, already decoded.
+        mock.patch.dict(os.environ, GDSBATCH_CACHE_MEMORY="0"),
         h5py.File(path, rdcc_nbytes=0) as file,
         gdsbatch.open(path, device="cpu") as array,
         ThreadPoolExecutor(cpu_count()) as pool,

@@ -97,7 +97,7 @@ class DiskArray:
         origin: Origin | None = None,
     ) -> None:
         self._begin(layout.name, layout.shape, layout.dtype, origin, warn)
-        self._opened = _Source(layout, device, engine, limit)
+        self._opened: _Source | None = _Source(layout, device, engine, limit)
         self._fingerprint = functools.partial(fingerprint, layout)
 
     def _begin(
@@ -110,7 +110,7 @@ class DiskArray:
     ) -> None:
         self._name, self._shape, self._dtype = name, shape, dtype
         self._origin, self._warn = origin, warn
-        self._opened: _Source | None = None
+        self._opened = None
         self._is_closed, self._opening = False, threading.Lock()
         forking.in_child(self, DiskArray._after_fork)
 
