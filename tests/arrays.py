@@ -1,5 +1,9 @@
 """Arrays, files and keys for the tests of reading."""
 
+import os
+import resource
+from contextlib import contextmanager
+
 import h5py
 import numpy as np
 from hypothesis import strategies as st
@@ -34,6 +38,19 @@ def stored(path, values, file=None, **options):
     with h5py.File(path, "w", **(file or {})) as hdf5:
         hdf5.create_dataset("data", data=values, **options)
     return path
+
+
+@contextmanager
+def few_open_files(spare):
+    """Lets the process open only this many more files."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + spare, limits[1])
+    )
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @st.composite

@@ -1,17 +1,21 @@
 """Stacking 2-D images, from many files or many pages of one, into one layout."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gdsbatch.formats.codecs import Filter
+from gdsbatch.formats.crosscheck import crosschecked, disagreement
 from gdsbatch.formats.layout import Extents, Fallback, Layout, count_chunks
 from gdsbatch.formats.selection import Selection
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.files import File
+
+_HEADERLESS = {"the reading of TIFF stacks with one header, in a series of unlike files": 1}
 
 
 class Storage(NamedTuple):
@@ -35,6 +39,8 @@ class Frame(NamedTuple):
     sizes: Sequence[int]
     # Reads the frame through the format's library.
     read: Callable[[], np.ndarray] | None = None
+    # False for the later frames of a TIFF stack that describes only its first.
+    has_header: bool = True
 
 
 def stack_frames(frames: Sequence[Frame | None], name: str) -> Layout:
@@ -67,10 +73,21 @@ def stack_frames(frames: Sequence[Frame | None], name: str) -> Layout:
     kept = sizes > 0
     extents = Extents.of(chunk[kept], offsets[kept], sizes[kept], (numbers + 0 * chunk)[kept])
     layout = Layout(name, shape, storage.stored, chunks, tuple(files), extents)
-    if not fallback_reason:
-        return replace(layout, filters=storage.filters)
     read = functools.partial(_read_frames, frames)
-    return replace(layout, fallback=Fallback(read, "tifffile", fallback_reason))
+    if fallback_reason:
+        revisions = {} if all(frame.has_header for frame in present.values()) else _HEADERLESS
+        fallback = Fallback(read, "tifffile", fallback_reason)
+        return replace(layout, fallback=fallback, revisions=revisions)
+    layout = replace(layout, filters=storage.filters)
+    if not typical.read:
+        return layout
+
+    def element(index: tuple[int, ...]) -> Any:
+        frame = frames[index[0]]
+        return frame.read()[index[1:]] if frame and frame.read else layout.fill
+
+    frame_bytes = math.prod(typical.shape) * native.itemsize
+    return crosschecked(layout, element, disagreement(read, "tifffile"), frame_bytes)
 
 
 def _read_frames(frames: Sequence[Frame | None], selection: Selection) -> np.ndarray:

@@ -98,6 +98,14 @@ class Layout:
         place = np.minimum(known.searchsorted(chunk), len(known) - 1)
         return place, known[place] == chunk
 
+    def some_holes(self, most: int) -> np.ndarray:
+        """The numbers of up to `most` chunks that are not stored, evenly spread among those."""
+        known = self.extents.chunk
+        count = math.prod(self.grid) - len(known)
+        ranks = np.linspace(0, count - 1, min(count, most)).astype(np.int64)
+        # Before stored chunk i lie known[i] - i holes.
+        return ranks + (known - np.arange(len(known))).searchsorted(ranks, "right")
+
 
 def count_chunks(shape: tuple[int, ...], chunks: tuple[int, ...], name: str) -> int:
     """The number of chunks. A grid over the limits is refused before anything is allocated."""

@@ -14,28 +14,48 @@ from gdsbatch.formats.layout import MOST_CHUNKS, Extents, Layout
 
 
 class Piece(NamedTuple):
-    """A region of one source. Along each axis, its indices `source` go to the indices `target`."""
+    """A region of one source. Along each axis, rising indices `source` go to `target`."""
 
     layout: Layout
     source: list[np.ndarray]
     target: list[np.ndarray]
+    # The axes of length 1 that the source was given, to match the target.
+    added: tuple[int, ...] = ()
 
 
 def piece_of(layout: Layout, source: list[np.ndarray], target: list[np.ndarray]) -> Piece | None:
     """Match a source's axes to the target's, adding axes of length 1. None if the shapes differ."""
     shape, chunks, source = list(layout.shape), list(layout.chunks), list(source)
+    added = []
     for axis, indices in enumerate(target):
         is_longer = axis >= len(source) or len(source[axis]) > 1
         if len(source) < len(target) and len(indices) == 1 and is_longer:
             shape.insert(axis, 1)
             chunks.insert(axis, 1)
             source.insert(axis, np.zeros(1, np.int64))
+            added.append(axis)
     if [len(each) for each in source] != [len(each) for each in target]:
         return None
     # A source that is shorter than was planned leaves a hole.
-    inside = [indices < extent for indices, extent in zip(source, shape, strict=True)]
-    source, target = ([a[b] for a, b in zip(e, inside, strict=True)] for e in (source, target))
-    return Piece(replace(layout, shape=tuple(shape), chunks=tuple(chunks)), source, target)
+    target = list(target)
+    for axis, extent in enumerate(shape):
+        inside = source[axis].searchsorted(extent)
+        source[axis], target[axis] = source[axis][:inside], target[axis][:inside]
+    layout = replace(layout, shape=tuple(shape), chunks=tuple(chunks))
+    return Piece(layout, source, target, tuple(added))
+
+
+def unwritten_frames(piece: Piece) -> np.ndarray:
+    """The target's indices on its first axis for which the source lacks a chunk."""
+    layout = piece.layout
+    if layout.holes != "lost" or len(layout.extents.chunk) == math.prod(layout.grid):
+        return np.zeros(0, np.int64)
+    layers, *others = (
+        each // width for each, width in zip(piece.source, layout.chunks, strict=True)
+    )
+    needed = np.ravel_multi_index(np.ix_(layers, *map(np.unique, others)), layout.grid)
+    is_stored = layout.find(needed.ravel())[1].reshape(needed.shape)
+    return piece.target[0][~is_stored.all(axis=tuple(range(1, needed.ndim)))]
 
 
 def assemble(whole: Layout, pieces: Sequence[Piece]) -> Layout | None:
@@ -51,13 +71,15 @@ def assemble(whole: Layout, pieces: Sequence[Piece]) -> Layout | None:
     if math.prod(-(-n // c) for n, c in zip(whole.shape, chunks, strict=True)) > MOST_CHUNKS:
         return None
     files = {file: number for number, file in enumerate(whole.files)}
-    tables = []
+    tables, numbers = [], {}
     for piece in pieces:
         part = _piece_extents(piece, whole.shape, chunks)
         if piece.layout.fill != whole.fill and len(part.chunk) < _count(piece, chunks):
             return None
-        numbers = np.array([files[file] for file in piece.layout.files])
-        tables.append(part._replace(file=numbers[part.file]))
+        # A source of many files may be mapped many times, and its pieces share the one tuple.
+        if (source := id(piece.layout.files)) not in numbers:
+            numbers[source] = np.array([files[file] for file in piece.layout.files])
+        tables.append(part._replace(file=numbers[source][part.file]))
     chunk, file, offset, size, skipped = map(np.concatenate, zip(*tables, strict=True))
     extents = Extents.of(chunk, offset, size, file, skipped)
     if not np.diff(extents.chunk).all():
@@ -76,7 +98,7 @@ def _common_chunks(shape: tuple[int, ...], pieces: Sequence[Piece]) -> tuple[tup
     for axis in reversed(range(len(shape))):
         widths = {piece.layout.chunks[axis] for piece in pieces}
         common, is_intact = 0, len(widths) == 1
-        for layout, source, target in pieces:
+        for layout, source, target, _ in pieces:
             into, to = source[axis] % layout.chunks[axis], target[axis]
             follows = (np.diff(source[axis]) == 1) & (np.diff(to) == 1) & (into[1:] > 0)
             starts, lasts = to[np.append(True, ~follows)], to[np.append(~follows, True)]

@@ -1,6 +1,5 @@
 """Recognising a file's format, and getting its `Layout` from that format's module."""
 
-import warnings
 from pathlib import Path
 
 from gdsbatch.formats.flat import Raw, mrc_layout, npy_layout, raw_layout
@@ -9,6 +8,7 @@ from gdsbatch.formats.names import TIFF_SUFFIXES, choose_series, is_series, list
 from gdsbatch.formats.series import series_layout
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.lazy import lazy_module
+from gdsbatch.runtime.tracebacks import warn_user
 
 hdf5 = lazy_module("gdsbatch.formats.hdf5")
 tiff = lazy_module("gdsbatch.formats.tiff")
@@ -50,7 +50,7 @@ def open_layout(path: Path, dataset: str | None = None, raw: Raw | None = None) 
     images, _ = list_files(path, any_suffix=bool(raw))
     series = choose_series(images, path)
     if strays := sorted(set(images) - set(series.files)):
-        warnings.warn(f"not a part of {series.pattern}, so left out: {some(strays)}", stacklevel=3)
+        warn_user(f"not a part of {series.pattern}, so left out: {some(strays)}")
     if missing := series.first_missing():
         raise InputError(f"the series {path} has a gap: {missing} is missing")
     return series_layout(series.files, str(path), raw)

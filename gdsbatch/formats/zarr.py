@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 import zarr
 
 from gdsbatch.formats.codecs.host import Numcodec
+from gdsbatch.formats.crosscheck import crosschecked, disagreement
 from gdsbatch.formats.layout import (
     Extents,
     Fallback,
@@ -24,10 +26,11 @@ from gdsbatch.formats.layout import (
 )
 from gdsbatch.formats.names import MOST_FILES
 from gdsbatch.formats.selection import Selection
-from gdsbatch.runtime.errors import InputError, unreadable
+from gdsbatch.runtime.errors import InputError, reported_as, unreadable
 from gdsbatch.runtime.files import File
 
 _METADATA = ("zarr.json", ".zarray")
+_LINKED_FOLDERS = {"the reading of Zarr chunks in linked folders": 1}
 _ABSENT = np.uint64(2**64 - 1)
 
 
@@ -55,25 +58,26 @@ def zarr_layout(path: Path, name: str | None) -> Layout:
         array = zarr.open_array(folder, mode="r")
         shards = array.shards or array.chunks
         count_chunks(array.shape, array.chunks, str(folder))
-        coordinates, files = _stored_files(folder, array.shape, shards)
+        coordinates, files, is_linked = _stored_files(folder, array, shards)
         numbers = chunk_numbers(coordinates, array.shape, shards)
         home = next(folder / each for each in _METADATA if (folder / each).exists())
         extents = Extents.of(numbers, 0, [file.size for file in files], range(len(files)))
         layout = Layout(
             str(folder), array.shape, array.dtype, shards, (*files, File.at(home)), extents
         )
-        layout = replace(layout, fill=array.fill_value or 0, holes="fill")
+        revisions = _LINKED_FOLDERS if is_linked else {}
+        layout = replace(layout, fill=array.fill_value or 0, holes="fill", revisions=revisions)
         metadata = array.metadata.to_dict()
+        read = functools.partial(_read_with_zarr, folder.absolute())
         try:
             direct = _with_codecs(layout, metadata, coordinates)
         except NotImplementedError as error:
-            read = functools.partial(_read_with_zarr, folder)
             return replace(layout, fallback=Fallback(read, "zarr", f"the codec {error}"))
     whole = direct.chunk_bytes
     if len(wrong := np.flatnonzero(direct.extents.size != whole)) and not direct.filters:
         file = direct.files[direct.extents.file[wrong[0]]]
         raise InputError(f"{file.path} is cut short or damaged: a chunk should have {whole} bytes")
-    return direct
+    return crosschecked(direct, array.__getitem__, disagreement(read, "zarr"), whole)
 
 
 def read_small(folder: Path, most: int) -> tuple[np.ndarray, dict[str, Any]]:
@@ -86,22 +90,43 @@ def read_small(folder: Path, most: int) -> tuple[np.ndarray, dict[str, Any]]:
 
 
 def _stored_files(
-    folder: Path, shape: tuple[int, ...], chunks: tuple[int, ...]
-) -> tuple[np.ndarray, list[File]]:
-    """The chunk files that exist, and their grid coordinates. The full grid may be far larger."""
-    coordinates, files = [], []
-    for parent, _, names in os.walk(folder):
-        for file in (Path(parent, name) for name in names):
-            key = re.fullmatch(r"(?:c[./]?)?([0-9./]*)", str(file.relative_to(folder)))
-            place = [int(n) for n in re.findall("[0-9]+", key[1])] if key else []
-            if key and (len(place) == len(shape) or not shape):
-                place = place[: len(shape)]
-                if all(n * c < extent for n, c, extent in zip(place, chunks, shape, strict=True)):
-                    coordinates.append(place)
-                    files.append(File.at(file))
+    folder: Path, array: Any, chunks: tuple[int, ...]
+) -> tuple[np.ndarray, list[File], bool]:
+    """The chunk files that exist, their places in the grid, and whether any is in a linked folder.
+
+    The folder is listed, since the full grid may be far larger than what is stored.
+    """
+    places, files, any_linked = [], [], False
+    shape, key_of = array.shape, array.metadata.encode_chunk_key
+    for key, path, is_linked in _entries(folder, key_of((0,) * len(shape)).split("/")):
+        place = tuple(map(int, re.findall("[0-9]+", key)))[: len(shape)]
+        # The library reads only the names that it would write, so any other file is a stray.
+        if len(place) < len(shape) or key != key_of(place):
+            continue
+        if all(n * width < extent for n, width, extent in zip(place, chunks, shape, strict=True)):
+            places.append(place)
+            files.append(File.at(path))
+            any_linked |= is_linked
         if len(files) > MOST_FILES:
             raise InputError(f"{folder} has over {MOST_FILES} files, which is the limit")
-    return np.array(coordinates, np.int64).reshape(len(files), len(shape)), files
+    return np.array(places, np.int64).reshape(len(files), len(shape)), files, any_linked
+
+
+def _entries(
+    folder: Path, example: list[str], prefix: str = "", is_linked: bool = False
+) -> Iterator[tuple[str, str, bool]]:
+    """The key and path of each file as deep as the key `example`, and whether a link led to it.
+
+    A folder that cannot be listed is an error. Passing over it would turn its chunks into fill.
+    """
+    with reported_as(InputError, f"list the chunks in {folder}"):
+        entries = list(os.scandir(folder))
+    for entry in entries:
+        if len(example) == 1:
+            yield prefix + entry.name, entry.path, is_linked
+        elif (entry.name == example[0] or entry.name.isdecimal()) and not entry.is_file():
+            inside = f"{prefix}{entry.name}/"
+            yield from _entries(Path(entry), example[1:], inside, is_linked or entry.is_symlink())
 
 
 def _with_codecs(layout: Layout, metadata: dict[str, Any], coordinates: np.ndarray) -> Layout:

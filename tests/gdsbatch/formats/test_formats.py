@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import struct
 
 import h5py
@@ -18,6 +17,7 @@ from zarr import codecs
 
 import gdsbatch
 from gdsbatch import InputError, StorageError
+from tests.arrays import few_open_files
 
 VALUES = np.random.default_rng(0).integers(1, 4000, (12, 37, 50)).astype(np.uint16)
 KEYS = [..., np.s_[:, 5:9], np.s_[3], np.s_[::-2, 30:, 1::3], np.s_[[7, 2, 3], :, 49]]
@@ -141,15 +141,11 @@ def test_a_flawed_series_names_the_file(tmp_path, spoil, message):
 
 def test_thousands_of_files_under_a_low_limit_on_open_files(tmp_path, route):
     values = np.arange(2000 * 6, dtype=np.uint16).reshape(2000, 2, 3)
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 200, limits[1]))
-    try:
+    with few_open_files(200):
         with gdsbatch.create(tmp_path / "out", values.shape, values.dtype, **route) as volume:
             volume[:] = values
         with gdsbatch.open(tmp_path / "out", **route) as array:
             np.testing.assert_array_equal(array, values)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_npy_mrc_and_raw(tmp_path, device):
