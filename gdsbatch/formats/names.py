@@ -2,34 +2,67 @@
 
 import glob
 import itertools
-import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
+from gdsbatch.formats.numbering import Field, Group, group_names
 from gdsbatch.runtime.errors import InputError, reported_as
+from gdsbatch.runtime.lazy import lazy_module
+
+tiff = lazy_module("gdsbatch.formats.tiff")
 
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf")
 MOST_FILES = 1 << 20
 
 _DIGITS = re.compile(r"([0-9]+)")
+# The name of a stack's later part.
+_PART = re.compile(
+    r"(?P<stem>.+?)(?:[-_ @.(]+(?:x|file|part)?|(?<![0-9]))(?P<number>[0-9]+)\)?"
+    r"(?P<suffix>(?:\.ome)?\.[a-z]+)",
+    re.IGNORECASE,
+)
+_MOST_JOINED = 8
 
 
-class Series(NamedTuple):
-    """Files in the order of their numbers, with None for each number that is missing."""
+@dataclass
+class Series:
+    """Files in the order of their index, with None for each number that is missing."""
 
     files: list[Path | None]
-    numbers: range
-    # The names, with * for the number.
+    # The names, with * for the numbers that change.
     pattern: str
+    first_gap: str | None = None
+    # The files that were left out, series by series.
+    others: list[list[Path]] = field(default_factory=list)
+    # Every number that changes in the names, with a value for each file that exists.
+    fields: list[Field] = field(default_factory=list)
+    # The fields that could as well be the index, but give another order.
+    rivals: list[Field] = field(default_factory=list)
+    # Whether the index gives another order than the first number in the names does.
+    is_reordered: bool = False
+    # Whether it is one stack, whose first file has no number.
+    is_split: bool = False
+    # Doubts about which files belong to it.
+    doubts: list[str] = field(default_factory=list)
 
     def first_missing(self) -> str | None:
-        if None not in self.files:
-            return None
-        return f"number {self.numbers[self.files.index(None)]} of {self.pattern}"
+        return self.first_gap
+
+    @property
+    def order_warning(self) -> str:
+        """What to say if nothing else decides between the index and its `rivals`."""
+        return (
+            f"two numbers in the names {self.pattern} count the files, in different orders; "
+            "the first is taken as the index"
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.doubts + [self.order_warning] * bool(self.rivals)
 
 
 def is_series(path: Path) -> bool:
@@ -82,51 +115,100 @@ def list_files(path: Path, any_suffix: bool = False) -> tuple[list[Path], list[P
     return images, others
 
 
-def _group_into_series(files: Sequence[Path]) -> list[tuple[str, dict[int, Path]]]:
-    """Group files into series: names that differ in one running number, and numbers tied to it."""
-    alike: dict[tuple[str, ...], list[tuple[list[str], Path]]] = defaultdict(list)
-    for file in files:
-        parts = _DIGITS.split(file.stem)
-        key = str(file.parent), *(part.casefold() for part in parts[::2])
-        alike[key].append((parts, file))
-    groups, waiting = [], list(alike.values())
-    while waiting:
-        names = waiting.pop()
-        parts, first = names[0]
-        places = range(1, len(parts), 2)
-        place = next((n for n in places if len({int(p[n]) for p, _ in names}) > 1), None)
-        if place is None:
-            if len(names) > 1:
-                raise InputError(f"{first} and {names[1][1].name} have the same number")
-            groups.append((first.name, {0: first}))
-            continue
-        numbered = defaultdict(list)
-        for name in names:
-            numbered[int(name[0][place])].append(name)
-        if len(numbered) < len(names):
-            waiting += numbered.values()
-            continue
-        pattern = "".join(parts[:place]) + "*" + "".join(parts[place + 1 : place + 2])
-        pattern += "*" * (place + 2 < len(parts)) + first.suffix
-        groups.append((pattern, {number: name[0][1] for number, name in numbered.items()}))
-    return groups
-
-
 def choose_series(files: Sequence[Path], where: Path) -> Series:
     """The largest series. A few other files are ignored, but a second large series is an error."""
-    (pattern, numbered), *rest = sorted(_group_into_series(files), key=lambda group: -len(group[1]))
-    strays = sum(len(each) for _, each in rest)
-    if rest and (len(rest[0][1]) >= max(len(numbered) / 2, 2) or strays >= len(numbered)):
-        largest = [(pattern, numbered), *rest][:4]
-        listed = ", ".join(f"{name} ({len(each)} files)" for name, each in largest)
+    if split := _split_stack(files):
+        return split
+    group, *rest = sorted(group_names(files), key=lambda each: -len(each.names))
+    count, strays = len(group.names), sum(len(each.names) for each in rest)
+    if rest and (len(rest[0].names) >= max(count / 2, 2) or strays >= count):
+        largest = [group, *rest][:4]
+        listed = ", ".join(f"{each.pattern} ({len(each.names)} files)" for each in largest)
         raise InputError(f"{where} holds more than one series: {listed}. Give one as a pattern")
-    order = sorted(numbered)
-    step = math.gcd(*(b - a for a, b in itertools.pairwise(order))) or 1
-    if (order[-1] - order[0]) // step >= min(2 * len(order) + 8, MOST_FILES):
-        before, after = max(itertools.pairwise(order), key=lambda pair: pair[1] - pair[0])
+    series = _in_order(group, where)
+    series.others.extend([name.file for name in each.names] for each in rest)
+    first = next(filter(None, series.files))
+    if (part := _PART.fullmatch(first.name)) and int(part["number"]) > 0:
+        for file in (each[0] for each in series.others if each[0].name == _unnumbered(part)):
+            series.doubts.append(
+                f"{file.name} has no number, so it is left out of {series.pattern}; "
+                "if it is the first frame, give it the number before the others"
+            )
+    return series
+
+
+def _in_order(group: Group, where: Path) -> Series:
+    files = [name.file for name in group.names]
+    if not group.indices:
+        return Series([*files], group.pattern)
+    index = group.indices[0]
+    files, places = [files[n] for n in index.order], index.places()
+    if places[-1] >= min(2 * len(files) + 8, MOST_FILES):
+        widest = index.steps.index(max(index.steps))
         raise InputError(
-            f"the numbers of {where} are uneven, with a gap from {numbered[before].name} to "
-            f"{numbered[after].name}; number the files in steps of one"
+            f"the numbers of {where} are uneven, with a gap from {files[widest].name} to "
+            f"{files[widest + 1].name}; number the files in steps of one"
         )
-    numbers = range(order[0], order[-1] + 1, step)
-    return Series([numbered.get(number) for number in numbers], numbers, pattern)
+    at = dict(zip(places, files, strict=True))
+    series = Series([at.get(place) for place in range(places[-1] + 1)], group.pattern)
+    if None in series.files:
+        before = series.files.index(None) - 1
+        step = index.steps[before] / (places[before + 1] - places[before])
+        series.first_gap = f"number {sorted(index.values)[before] + step:.12g} of {group.pattern}"
+
+    def reordered(number: Field) -> Field:
+        return replace(number, values=[number.values[n] for n in index.order])
+
+    series.fields = [reordered(each) for each in group.fields if each.side is None]
+    series.rivals = [
+        reordered(each)
+        for each in group.indices
+        if each.is_counter and each.rank == index.rank and each.order != index.order
+    ]
+    leading = group.fields[0]
+    series.is_reordered = leading.place != index.place and leading.order != index.order
+    # A time of day changes often. A number that changes only a few times is more likely a scan's.
+    others = zip(*(f.values for f in series.fields if f.place != index.place), strict=True)
+    runs = [len(list(run)) for _, run in itertools.groupby(others)]
+    if 1 < len(runs) <= min(_MOST_JOINED, len(files) // 4):
+        series.doubts.append(
+            f"{group.pattern} is taken as one series, though the names change from "
+            f"{files[runs[0] - 1].name} to {files[runs[0]].name}; "
+            "if these are several scans, give one as a pattern"
+        )
+    return series
+
+
+def _unnumbered(part: re.Match[str]) -> str:
+    return part["stem"] + part["suffix"]
+
+
+def _split_stack(files: Sequence[Path]) -> Series | None:
+    """A stack that a camera went on with in further files: "a.tif", "a_1.tif", "a_2.tif"."""
+    by_name = {(str(file.parent), file.name): file for file in files}
+    stacks: dict[Path, dict[int, Path]] = defaultdict(dict)
+    for file in files:
+        part = _PART.fullmatch(file.name)
+        if part and (head := by_name.get((str(file.parent), _unnumbered(part)))):
+            stacks[head][int(part["number"])] = file
+    if len(stacks) != 1:
+        return None
+    ((head, parts),) = stacks.items()
+    others = sorted(set(files) - {head, *parts.values()})
+    if len(others) > len(parts) or head.suffix.lower() not in TIFF_SUFFIXES:
+        return None
+    # The file without a number may instead be a preview, or the same frames as one stack.
+    first, second = (len(tiff.tiff_frames(file)) for file in (head, parts[min(parts)]))
+    if first == 1 or (len(parts) > 1 and second == 1):
+        return None
+    if len(parts) > 1 and first == sum(len(tiff.tiff_frames(file)) for file in parts.values()):
+        return None
+    # Some programs count the file without a number, and so go on from 2.
+    numbers = itertools.count(min(*parts, 2))
+    if gap := next((n for n, had in zip(numbers, sorted(parts), strict=False) if n != had), None):
+        raise InputError(f"the stack that begins with {head} has a gap: part {gap} is missing")
+    series = Series([head, *(parts[n] for n in sorted(parts))], f"{head.name} and its parts")
+    series.others, series.is_split = [[file] for file in others], True
+    if min(parts) == 2 and re.search(r"[-_@]0*2(\.ome)?$", parts[2].stem):
+        series.doubts.append(f"{head.name} goes on in {parts[2].name}; part 1 may be missing")
+    return series

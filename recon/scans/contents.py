@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdsbatch.toolkit import Raw, format_of
+from gdsbatch.toolkit import Raw, format_of, names
 from recon.scans.stacks import Stack
 
 
@@ -16,6 +16,8 @@ class ScanLocation(NamedTuple):
     path: Path
     dataset: str | None = None
     raw: Raw | None = None
+    # What the user gave the path for: "view" for a scan, or else "flat" or "dark".
+    wanted: str = "view"
 
     @property
     def container(self) -> str:
@@ -51,12 +53,22 @@ class ScanContents:
     origins: dict[str, str] = field(default_factory=dict)
     # The centre that the scanner recorded. It is only a check on the automatic centre.
     stated_center: float | None = None
+    # Whether the sense of rotation follows a convention that the data should confirm.
+    is_sense_assumed: bool = False
+    # Geometry that the files state but that is not applied, by its name there. Lengths are in mm.
+    unapplied: dict[str, Any] = field(default_factory=dict)
+    # The files of the views, if each holds one. Their names may hold angles.
+    series: names.Series | None = None
+    # For "flat" and "dark": files beside the views that may be such frames, but were left out.
+    left_out: dict[str, list[Path]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     # An error message, if the scan can be described but not reconstructed.
     refusal: str | None = None
     # The corrections to the reader that change this scan's result, as in `Layout.revisions`.
     revisions: dict[str, int] = field(default_factory=dict)
+    # Those that matter only if the option that they set is not overridden, by that option's name.
+    setting_revisions: dict[str, dict[str, int]] = field(default_factory=dict)
 
     def set(self, name: str, value: Any, origin: str) -> None:
         """Record the value of the option `name`, and where in the files it was found."""

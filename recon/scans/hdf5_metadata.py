@@ -15,6 +15,12 @@ from recon.settings.parsing import millimetres_in
 
 h5py: Any = lazy_module("h5py")
 
+# Units of time, without their last "s".
+_SECONDS = {
+    "": 1.0, "sec": 1.0, "second": 1.0, "m": 1e-3, "msec": 1e-3, "millisecond": 1e-3,
+    "u": 1e-6, "µ": 1e-6, "μ": 1e-6, "microsecond": 1e-6,
+}  # fmt: skip
+
 
 def text_of(stored: Any) -> str:
     """An attribute's or a small dataset's first string."""
@@ -37,8 +43,19 @@ def per_frame(dataset: h5py.Dataset, origin: str) -> np.ndarray:
     return np.asarray(dataset[()])
 
 
+def numbers_of(node: Any) -> np.ndarray | None:
+    """The values of an optional field, flattened. None unless it is a small dataset of numbers."""
+    is_small = isinstance(node, h5py.Dataset) and 0 < (node.size or 0) <= 2 * MOST_VIEWS
+    return np.ravel(node[()]).astype(np.float64) if is_small and node.dtype.kind in "iuf" else None
+
+
 def stored_angles(dataset: h5py.Dataset, origin: str) -> StoredAngles:
     return StoredAngles(per_frame(dataset, origin), unit_of(dataset) or None, origin)
+
+
+def seconds_in(unit: str) -> float | None:
+    """The number of seconds in one `unit`, which is seconds if empty. None for an unknown unit."""
+    return _SECONDS.get(unit.strip().lower().removesuffix("s"))
 
 
 def kiloelectronvolts_in(unit: str) -> float | None:
@@ -60,9 +77,8 @@ def find_quantity(
     """
     for place in places:
         dataset = nodes.get(place)
-        if not isinstance(dataset, h5py.Dataset) or dataset.dtype.kind not in "iuf":
+        if (values := numbers_of(dataset)) is None:
             continue
-        values = np.ravel(dataset[()]) if 0 < (dataset.size or 0) <= MOST_VIEWS else [np.nan]
         value = float(abs(values[0]) if is_signed else values[0])
         if not 0 < value < np.inf or not np.allclose(values, values[0], 1e-3):
             continue

@@ -93,7 +93,7 @@ class CachingLoader(FrameLoader):
         row_bytes = len(stack) * stack.shape[2] * stack.dtype.itemsize
         if not stack.layout or len(wanted) * row_bytes > self._room:
             return {}
-        name = stack.name, stack.axes, hash(stack.frames.tobytes())
+        name = stack.name, stack.axes, stack.mirrored, hash(stack.frames.tobytes())
         missing = [row for row in sorted(wanted) if (name, row) not in self._rows]
         if sum(each.nbytes for each in self._rows.values()) + len(missing) * row_bytes > self._room:
             self._rows, missing = {}, sorted(wanted)

@@ -1,22 +1,23 @@
 """`Scan` and `open_scan`: what a reader found, with the user's options applied to it."""
 
 import os
-from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import Raw, html_table
+from gdsbatch.toolkit import Raw, html_table, user_path
 from recon.scans.angles import resolve_angles
 from recon.scans.contents import ScanContents, ScanLocation
+from recon.scans.doubts import metadata_warnings
+from recon.scans.lighting import on_one_scale
 from recon.scans.readers import read_scan
 from recon.scans.readers.flats_and_darks import open_frames
 from recon.scans.stacks import Stack
 from recon.settings.config import parse_options
 from recon.settings.keywords import ArrayScanKeywords, ScanKeywords
 from recon.settings.messages import Messages
-from recon.settings.options import SCAN_GROUPS, Options, flag, overridden
+from recon.settings.options import SCAN_GROUPS, Options, overridden
 from recon.settings.parsing import AXES
 from recon.settings.signatures import takes_options
 
@@ -24,7 +25,14 @@ from recon.settings.signatures import takes_options
 _LOCATING = ("dataset", "raw_shape", "raw_dtype", "raw_offset")
 _LENGTHS = ("pixel_size", "source_to_axis", "source_to_detector")
 # Unlike the lengths, these are listed in a scan's description only when they are known.
-_OTHERS = ("center_row", "detector_roll", "flat_value", "energy", "propagation_distance")
+_OTHERS = (
+    "center_row",
+    "detector_roll",
+    "flat_value",
+    "dark_value",
+    "energy",
+    "propagation_distance",
+)
 _UNITS = {
     **dict.fromkeys((*_LENGTHS, "propagation_distance"), "mm"),
     **dict.fromkeys(("first_angle", "last_angle", "detector_roll"), "degrees"),
@@ -40,8 +48,9 @@ class Scan:
 
     Parameters
     ----------
-    projections : NumPy or CuPy array
-        The frames, as (views, rows, columns). They are not copied.
+    projections : array
+        The frames, as (views, rows, columns): NumPy, CuPy, or any array that offers DLPack, such as
+        a PyTorch tensor. They are not copied.
     angles : array, str, slice or path, optional
         One angle for each view, a range such as "0:180", or a file. Degrees by default.
     **options
@@ -78,9 +87,11 @@ class Scan:
         self._source = contents = projections
         self._given = parse_options({**options, "angles": angles}, SCAN_GROUPS)
         self._settings = overridden(contents.settings, self._given)
-        if self._given.get("values", "counts") != "counts" and "flat_value" not in self._given:
-            self._settings.pop("flat_value", None)
+        if self._given.get("values", "counts") != "counts":
+            for name in {"flat_value", "dark_value"} - self._given.keys():
+                self._settings.pop(name, None)
         chosen = Options(**self._settings)
+        self._messages = Messages(None, warnings=[*contents.warnings], notes=[*contents.notes])
         self._projections = self._arranged_projections(chosen)
         self.views, self.rows, self.columns = self._projections.shape
         self.dtype = self._projections.dtype
@@ -92,11 +103,12 @@ class Scan:
                 *(s.part(None, -0.5 if s.position is None else s.position) for s in self._flats),
                 *(stack.part(None, self.views - 0.5) for stack in after),
             )
-        self._messages = Messages(None, warnings=[*contents.warnings], notes=[*contents.notes])
-        is_view = np.ones(self.views, bool) if contents.is_view is None else contents.is_view
-        self.angles: np.ndarray | None = resolve_angles(
-            contents.angles, chosen, is_view, self._messages
-        )
+        self._projections, self._flats = on_one_scale(self._projections, self._flats)
+        angles = resolve_angles(contents, self._projections, chosen, self._messages)
+        self.angles: np.ndarray | None = angles.degrees
+        self._deleted_views = angles.deleted
+        self._revisions = self._reader_revisions(chosen) | angles.revisions
+        self._messages.warnings += metadata_warnings(contents, chosen, self._flats, self._darks)
         self.pixel_size = chosen.pixel_size
         self.source_to_axis = chosen.source_to_axis
         self.source_to_detector = chosen.source_to_detector
@@ -130,7 +142,9 @@ class Scan:
         if given is not None:
             sizes = zip(self._projections.axes, self._projections.stored_shape, strict=True)
             frame_shape = tuple(size for axis, size in sizes if axis != "views")
-            stacks = [open_frames(each, kind, chosen, frame_shape) for each in given]
+            stacks = [
+                open_frames(each, kind, chosen, frame_shape, self._messages) for each in given
+            ]
         return tuple(self._arranged_frames(stack, kind) for stack in stacks)
 
     def _arranged_frames(self, stack: Stack, kind: str) -> Stack:
@@ -140,7 +154,9 @@ class Scan:
         for each in (stack.arranged(axes), stack.arranged(plane), stack):
             if each is not None and each.shape[1:] == (self.rows, self.columns):
                 each.check_size()
-                return each
+                # They come from the same detector, so they are mirrored alike unless they say.
+                is_stated = each.mirrored is not None
+                return each if is_stated else each.changed(mirrored=self._projections.mirrored)
         raise InputError(
             f"{stack.name} has frames of {stack.shape[1]} x {stack.shape[2]}, but the "
             f"views are {self.rows} x {self.columns}; give others with `{kind}s=`"
@@ -156,12 +172,14 @@ class Scan:
         """The number of dark frames."""
         return sum(map(len, self._darks))
 
-    @property
-    def _revisions(self) -> dict[str, int]:
+    def _reader_revisions(self, chosen: Options) -> dict[str, int]:
         """The corrections to the reading of files that change this scan's result."""
         revisions = dict(self._source.revisions)
-        for stack in (self._projections, *self._flats, *self._darks):
-            revisions |= getattr(stack.layout, "revisions", {})
+        calibration = (*self._flats, *self._darks) if chosen.values == "counts" else ()
+        for stack in (self._projections, *calibration):
+            revisions |= stack.revisions
+        for name in self._settings.keys() - self._given.keys():
+            revisions |= self._source.setting_revisions.get(name, {})
         return revisions
 
     def _facts(self) -> dict[str, tuple[Any, str]]:
@@ -175,9 +193,9 @@ class Scan:
         for key, place in (("first_angle", 0), ("last_angle", -1)):
             # Adding zero turns -0.0 into 0.0.
             angle = None if self.angles is None else float(self.angles[place]) + 0.0
-            facts[key] = angle, "--angles" if "angles" in self._given else stored
+            facts[key] = angle, "`angles=`" if "angles" in self._given else stored
         for key in (*_LENGTHS, *(key for key in _OTHERS if key in self._settings)):
-            origin = flag(key) if key in self._given else contents.origins.get(key, "")
+            origin = f"`{key}=`" if key in self._given else contents.origins.get(key, "")
             facts[key] = self._settings.get(key), origin
         if contents.stated_center is not None and contents.path:
             facts["stated_center"] = contents.stated_center, contents.path.name
@@ -198,8 +216,8 @@ class Scan:
         )
 
     def _repr_html_(self) -> str:
-        messages = [*self._messages.warnings, *self._messages.notes]
-        return html_table(f"Scan of {self._projections.name}", self._table(), messages)
+        title, said = f"Scan of {self._projections.name}", self._messages
+        return html_table(title, self._table(), said.notes, said.warnings)
 
 
 @takes_options()
@@ -233,7 +251,7 @@ def open_scan(path: str | os.PathLike[str], **options: Unpack[ScanKeywords]) -> 
         raise InputError(f"expected a path or a Scan, not {type(path).__name__}; try Scan(array)")
     parsed = parse_options(options, SCAN_GROUPS)
     dataset, *raw = map(parsed.get, _LOCATING)
-    contents = read_scan(ScanLocation(Path(path), dataset, Raw.of(*raw)))
+    contents = read_scan(ScanLocation(user_path(path, "the scan"), dataset, Raw.of(*raw)))
     contents.path = contents.path and contents.path.absolute()
     return Scan(contents, **parsed)
 

@@ -101,7 +101,8 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
             f"since it uses {stack.layout.fallback.reason}; that is slower"
         )
 
-    views = _views(stack, options, messages)
+    views = _views(scan, options)
+    stack = _checked_for_holes(stack, views, options, messages)
     angles = np.radians(scan.angles[views])
     if np.ptp(angles) == 0:
         raise InputError(
@@ -122,10 +123,19 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
     )
 
 
-def _views(stack: Stack, options: Options, messages: Messages) -> np.ndarray:
-    """The numbers of the selected views. Views that were never written are refused."""
+def _views(scan: Scan, options: Options) -> np.ndarray:
+    """The numbers of the selected views, without any whose file and angle were both deleted."""
     spans = options.views or (slice(None),)
-    views = np.unique(np.concatenate([within(s, len(stack), "`views=`", "views") for s in spans]))
+    views = np.concatenate([within(span, scan.views, "`views=`", "views") for span in spans])
+    if not len(views := np.setdiff1d(views, scan._deleted_views)):
+        raise InputError("`views=` selects only views whose files are missing")
+    return views
+
+
+def _checked_for_holes(
+    stack: Stack, views: np.ndarray, options: Options, messages: Messages
+) -> Stack:
+    """Refuse views that were never written, unless the selected slices can do without the holes."""
     unwritten, holes = stack.unwritten(), stack.layout and stack.layout.holes
     if holes == "fill" and options.values == "attenuation":
         # Zarr stores no chunk that is all zeros, and zero attenuation is air, so only a view
@@ -133,14 +143,28 @@ def _views(stack: Stack, options: Options, messages: Messages) -> np.ndarray:
         unwritten = np.flatnonzero(stack.written() == 0)
     elif holes == "gaps" and 0 < stack.written().max() < 1:
         messages.warn(f"{stack.name} has no source for a part of every frame, which reads as fill")
-    if len(unwritten := np.intersect1d(views, unwritten)):
-        good = np.setdiff1d(views, unwritten)
-        raise InputError(
-            f"{stack.name}: views {listed(unwritten)} were never written"
-            + (f" ({stack.gap} is missing); " if stack.gap else "; ")
-            + (f'use the others with `views="{listed(good)}"`' if len(good) else "there is no data")
-        )
-    return views
+    if not len(unwritten := np.intersect1d(views, unwritten)):
+        return stack
+
+    lost = stack.unwritten_rows(views)
+    good_rows, good = np.setdiff1d(np.arange(stack.shape[1]), lost), np.setdiff1d(views, unwritten)
+    if len(good_rows) and (wanted := options.rows or options.slices):
+        # Margins and a cone's spread are not known yet, so the stack checks each read too.
+        scale = 1 if options.rows else options.bin
+        if not np.isin(lost // scale, np.arange(stack.shape[1] // scale)[wanted]).any():
+            return stack.changed(lost_rows=frozenset(lost.tolist()))
+    what, remedies = f"views {listed(unwritten)}", []
+    if len(good):
+        remedies.append(f'use the other views with `views="{listed(good)}"`')
+    if len(good_rows):
+        what = f"rows {listed(lost)} of {what}"
+        remedies.append(f"choose `rows=` from among {listed(good_rows)}")
+    if not remedies:
+        is_empty = not stack.written()[views].any()
+        remedies.append("there is no data" if is_empty else "no view or row is whole")
+        what = what if is_empty else f"parts of {what}"
+    gap = f" ({stack.gap} is missing)" if stack.gap else ""
+    raise InputError(f"{stack.name}: {what} were never written{gap}; {', or '.join(remedies)}")
 
 
 def _flats_and_darks(scan: Scan, options: Options) -> tuple[tuple[Stack, ...], tuple[Stack, ...]]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import Array, Layout, device_of
+from gdsbatch.toolkit import Array, Layout, foreign
+from recon.settings.messages import listed
 from recon.settings.options import LARGEST_SIZE, MOST_VIEWS
 from recon.settings.parsing import AXES
 
@@ -18,16 +19,15 @@ Key = tuple[np.ndarray, range, range]
 class Stack:
     """Frames of (rows, columns), stored in any order of axes.
 
-    `data` is the `Layout` of an array on disk, or a NumPy or CuPy array. `gap` names the first
+    `data` is the `Layout` of an array on disk, or an array in memory. `gap` names the first
     missing file of a series. For flats, `position` says when they were taken: 4.5 is between
-    views 4 and 5. `lighting` has what the file states of each stored frame's light: "exposure time"
-    in seconds, and "beam current" in milliamperes.
+    views 4 and 5.
     """
 
     def __init__(self, data: Any, name: str = "", gap: str | None = None) -> None:
         self.layout = data if isinstance(data, Layout) else None
-        if self.layout is None and not device_of(data).is_gpu:
-            data = np.asarray(data)
+        if self.layout is None:
+            data = foreign.adopt(data)
         self.name, self.gap = name or data.name, gap
         self.dtype: np.dtype = data.dtype.newbyteorder("=")
         self.files = self.layout.files if self.layout else ()
@@ -40,7 +40,14 @@ class Stack:
             )
         self.axes: tuple[str, ...] = AXES[-len(data.shape) :]
         self.position: float | None = None
+        # The factors of `exposure`, as named in `lighting.py`, for every stored frame.
         self.lighting: dict[str, np.ndarray] = {}
+        # Which of "rows" and "columns" are stored in reverse. None if the file does not say.
+        self.mirrored: frozenset[str] | None = None
+        # The corrections to the reading of files that change these frames.
+        self.revisions: dict[str, int] = dict(self.layout.revisions) if self.layout else {}
+        # Rows that some frame lacks, which must not be read.
+        self.lost_rows: frozenset[int] = frozenset()
         self._frames: np.ndarray | None = None
 
     def _sizes(self, stored: tuple[int, ...]) -> list[int]:
@@ -72,17 +79,17 @@ class Stack:
 
     def part(self, frames: np.ndarray | None, position: float | None = None) -> "Stack":
         """A stack of the stored frames with these numbers. None keeps the present frames."""
-        part = copy.copy(self)
-        part._frames, part.position = self._frames if frames is None else frames, position
-        return part
+        return self.changed(_frames=self._frames if frames is None else frames, position=position)
+
+    def changed(self, **attributes: Any) -> "Stack":
+        """The same frames, with other values for these attributes."""
+        stack = copy.copy(self)
+        vars(stack).update(attributes)
+        return stack
 
     def arranged(self, axes: tuple[str, ...]) -> "Stack | None":
         """The same data with these names for its axes, or None if there are too many or few."""
-        if len(axes) != len(self.axes):
-            return None
-        stack = copy.copy(self)
-        stack.axes = axes
-        return stack
+        return self.changed(axes=axes) if len(axes) == len(self.axes) else None
 
     def check_size(self) -> None:
         if self.shape[0] > MOST_VIEWS or max(self.shape[1:]) > LARGEST_SIZE:
@@ -108,19 +115,55 @@ class Stack:
         has_gaps = self.layout and self.layout.holes == "gaps" and written.any()
         return np.flatnonzero(written < (written.max() if has_gaps else 1))
 
+    def unwritten_rows(self, frames: np.ndarray) -> np.ndarray:
+        """The rows of which some part was never written, in any of these frames."""
+        if not self.layout:
+            return np.zeros(0, int)
+        grid = self.layout.grid
+        places = dict(
+            zip(self.axes, np.unravel_index(self.layout.extents.chunk, grid), strict=True)
+        )
+        depth, height, _ = self._sizes(self.layout.chunks)
+        _, bands, across = self._sizes(grid)
+        layers = np.unique(self.frames[frames] // depth)
+        is_wanted = np.isin(places["views"], layers)
+        band = places.get("rows", 0 * places["views"])
+        is_short = np.bincount(band[is_wanted], minlength=bands) < len(layers) * across
+        is_lost = np.repeat(is_short, height)[: self.shape[1]]
+        return np.flatnonzero(is_lost[::-1] if self._is_mirrored("rows") else is_lost)
+
+    def _is_mirrored(self, axis: str) -> bool:
+        return axis in (self.mirrored or ())
+
+    def _stored_span(self, axis: str, span: range) -> slice:
+        """Where these rows or columns are stored, in rising order."""
+        if not (self._is_mirrored(axis) and span):
+            return slice(span.start, span.stop, span.step)
+        last = self.shape[AXES.index(axis)] - 1
+        return slice(last - span[-1], last - span[0] + 1, span.step)
+
     def index(self, key: Key) -> tuple[Any, ...]:
         """The index into the stored array that selects `key`. Regular steps become a slice."""
-        frames, *plane = key
+        frames, rows, columns = key
+        if self.lost_rows and not self.lost_rows.isdisjoint(rows):
+            raise InputError(
+                f"{self.name}: rows {listed(np.array(sorted(self.lost_rows)))} were never written, "
+                "but this job reads them. Choose `slices=` further from them, and give `center=`, "
+                "since the search for it reads rows from the whole detector"
+            )
         frames = frames if self._frames is None else self._frames[frames]
         steps = np.diff(frames)
         leading: Any = frames
         if not len(steps) or (steps[0] > 0 and (steps == steps[0]).all()):
             leading = slice(int(frames[0]), int(frames[-1]) + 1, int(steps[0]) if len(steps) else 1)
-        parts = leading, *(slice(r.start, r.stop, r.step) for r in plane)
+        parts = leading, self._stored_span("rows", rows), self._stored_span("columns", columns)
         return tuple(parts[AXES.index(axis)] for axis in self.axes)
 
     def upright(self, indexed: Array) -> Array:
-        """Transpose the data that `index` selected to (frames, rows, columns)."""
+        """Turn the data that `index` selected into (frames, rows, columns), undoing any mirror."""
         order = [self.axes.index(axis) for axis in AXES if axis in self.axes]
-        with_missing_axes = tuple(slice(None) if axis in self.axes else None for axis in AXES)
+        steps = {
+            axis: slice(None, None, -1 if self._is_mirrored(axis) else 1) for axis in self.axes
+        }
+        with_missing_axes = tuple(map(steps.get, AXES))
         return indexed.transpose(order)[with_missing_axes]

@@ -3,8 +3,9 @@
 To support a new instrument, write a module in this folder with the two functions of `Reader`, and
 add it to `READERS`. `zarr_store.py` is a short example.
 
-Two modules here are not readers: `scanner.py` has what the readers of laboratory scanners share,
-and `flats_and_darks.py` opens the flats and darks that a user names.
+Three modules here are not readers: `scanner.py` has what the readers of laboratory scanners share,
+`nexus_fields.py` is a part of the NeXus reader, and `flats_and_darks.py` opens the flats and darks
+that a user names.
 """
 
 import logging

@@ -32,7 +32,10 @@ def read(location: ScanLocation) -> ScanContents:
     # Some versions count one file that is not a view.
     counts = range(max(shape[0] - 1, 1), shape[0] + 1)
     contents = find_frames(settings, path.parent, prefix, shape, counts)
-    sense = -1 if settings.text("Rotation Direction").upper() == "CW" else 1
+    if (direction := settings.word("Rotation Direction")) not in ("", "cc", "ccw", "cw"):
+        origin = settings.origin("Rotation Direction")
+        contents.warnings.append(f"{origin} is {direction!r}, not CW or CC; it is taken as CC")
+    sense = -1 if direction == "cw" else 1
     step = sense * settings.number("Rotation Step (deg)")
     origin = settings.origin("Rotation Step")
     contents.angles = StoredAngles(step * np.arange(len(contents.projections)), "deg", origin)
@@ -53,7 +56,7 @@ def read(location: ScanLocation) -> ScanContents:
 
 
 def _set_white_level(settings: Settings, contents: ScanContents) -> None:
-    if settings.text("Flat Field Correction").upper().startswith("OFF"):
+    if settings.word("Flat Field Correction").startswith("off"):
         contents.notes.append("the scanner did not correct these frames, so they need `flats=`")
     elif (level := settings.number("Reference Intensity", 0)) > 0:
         contents.set("flat_value", level, settings.origin("Reference Intensity"))
@@ -79,5 +82,5 @@ def _report_ignored_settings(settings: Settings, contents: ScanContents) -> None
     if any(path.parent.glob("*_TS.csv")):
         contents.warnings.append("the thermal shifts in the _TS.csv file are not applied")
     trajectory = settings.text("Scanning Trajectory")
-    if trajectory and trajectory.upper() != "ROUND":
+    if trajectory and settings.word("Scanning Trajectory") != "round":
         contents.refusal = f"{path} has a {trajectory} trajectory; only a round one is supported"

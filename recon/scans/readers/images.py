@@ -1,18 +1,40 @@
 """Series of image files, with the flats and darks that lie beside them."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from gdsbatch.toolkit import choose_series, list_files, series_layout, some
+from gdsbatch import InputError
+from gdsbatch.toolkit import names, series_layout
 from recon.scans.contents import ScanContents, ScanLocation
+from recon.scans.named_angles import angles_in_names
 from recon.scans.stacks import Stack
+from recon.settings.messages import Messages
 
-# The words in a file's name that mark it as a flat or a dark.
+# The words in a file's name that mark it as a flat or a dark. Files that only `_MORE_WORDS`
+# find were once left out, so they need a revision.
 _WORDS = {
-    "flat": r"flat(s|field)?|white(s|field)?|ref(hst)?|ff|ob|open.?beam",
-    "dark": r"dark(s|field|end|hst)?|df",
+    "flat": r"flat(?:s|field)?|white(?:s|field)?|ref(?:hst)?|ff|ob|open.?beam",
+    "dark": r"dark(?:s|field|end|hst)?|df",
 }
+_MORE_WORDS = {
+    "flat": r"[a-z]*flat(?:s|fields?|frames?|before|after)?|[a-z]*bak|io|bright(?:s|field)?",
+    "dark": r"[a-z]*dark(?:s|fields?|frames?|current|before|after)?|[a-z]*drk|di|dc|dk",
+}
+# Looser signs of a file or folder of such frames, which earn only a warning.
+_HINTS = {
+    "flat": r"flat|white|open.?beam|(?<![a-z])(refs?|ff|ob)(?![a-z])",
+    "dark": r"dark|drk|dunkel|black|bias|offset|background|(?<![a-z])(d[cfik]|bg|bkg)(?![a-z])",
+}
+_NO_FRAMES = (".txt", ".log", ".csv", ".xml", ".json", ".ini", ".toml", ".png", ".jpg")
+_BY_INDEX = {"a series is ordered by the index in its names, not by their first number": 1}
+_SPLIT = {"the first file of a split stack is used though it has no number": 1}
+
+# A kind, and the word in a name that marks it; and all those of one name.
+Mark = tuple[str, str]
+Marks = tuple[Mark, ...]
 
 
 def sniff(location: ScanLocation) -> bool:
@@ -21,38 +43,100 @@ def sniff(location: ScanLocation) -> bool:
 
 def read(location: ScanLocation) -> ScanContents:
     path, raw = location.path, location.raw
-    images, others = list_files(path, any_suffix=bool(raw))
-    kinds = _by_kind(images)
-    # If nearly every name suggests a flat or a dark, it is the sample's name, as in "white_oak".
-    if len(kinds["view"]) < max(len(images) // 10, 2):
-        kinds = {"view": images, "flat": [], "dark": []}
-    series = choose_series(kinds["view"], path)
-    stack = Stack(series_layout(series.files, str(path), raw), gap=series.first_missing())
-    contents = ScanContents(stack, path)
+    images, others = names.list_files(path, any_suffix=bool(raw))
+    marks = _marks(images)
+    ignored = _words_of_sample(marks)
+    kinds = _by_kind(images, marks, ignored)
+    series = names.choose_series(kinds["view"], path)
+    stack = Stack(series_layout(series.files, str(path), raw), gap=series.first_gap)
+    contents = ScanContents(stack, path, warnings=[*series.doubts])
+    contents.revisions |= (_BY_INDEX if series.is_reordered else {}) | (
+        _SPLIT if series.is_split else {}
+    )
+    if len(stack) == len(series.files):
+        contents.series, contents.angles = series, angles_in_names(series)
+    elif series.rivals:
+        contents.warnings.append(series.order_warning)
+
     for kind in _WORDS:
         if files := kinds[kind]:
-            name = f"the {kind}s beside the views ({some(files, 2)})"
-            setattr(contents, f"{kind}s", (Stack(series_layout(files, name, raw)),))
-            contents.notes.append(f"taken as {kind} frames: {some(files)}")
-    if left_out := sorted(set(kinds["view"]) - set(series.files)) + others:
-        contents.notes.append(f"the views are {series.pattern}; left out: {some(left_out, 8)}")
+            name = f"the {kind}s beside the views ({names.some(files, 2)})"
+            frames = Stack(series_layout(files, name, raw))
+            frames.revisions |= _revisions(files, kind, ignored)
+            setattr(contents, f"{kind}s", (frames,))
+            contents.notes.append(f"taken as {kind} frames: {names.some(files)}")
+    if left_out := sorted(file for each in series.others for file in each) + others:
+        contents.notes.append(
+            f"the views are {series.pattern}; left out: {names.some(left_out, 8)}"
+        )
+    contents.left_out = {kind: _hinted(left_out, kind, series.pattern) for kind in _HINTS}
+    # Darks are optional, so nothing else would tell of darks under a name that we do not know.
+    if not contents.left_out["dark"] and series.others and len(second := series.others[0]) > 1:
+        with suppress(InputError):
+            if series_layout(second[:1], str(path), raw).shape[1:] == stack.shape[1:]:
+                contents.left_out["dark"] = second
     return contents
 
 
-def read_flats_or_darks(location: ScanLocation, kind: str) -> Stack:
-    """The frames whose names say that they are `kind`, "flat" or "dark", or else all of them."""
-    images, _ = list_files(location.path, any_suffix=bool(location.raw))
-    kinds = _by_kind(images)
-    is_mixed = location.path.is_dir() or (kinds["flat"] and kinds["dark"])
-    files = (is_mixed and kinds[kind]) or images
-    return Stack(series_layout(files, str(location.path), location.raw))
+def _hinted(files: list[Path], kind: str, views: str) -> list[Path]:
+    """The files and folders whose names suggest frames of this kind, as the views' does not."""
+    hint = re.compile(_HINTS[kind], re.IGNORECASE)
+    usual = len(hint.findall(views))
+    frames = (f for f in files if not f.name.startswith(".") and f.suffix.lower() not in _NO_FRAMES)
+    return [file for file in frames if len(hint.findall(file.stem)) > usual]
 
 
-def _by_kind(images: Sequence[Path]) -> dict[str, list[Path]]:
-    """Sort files into "view", "flat" and "dark" by the words in their names."""
+def read_flats_or_darks(location: ScanLocation, messages: Messages) -> Stack:
+    """The frames whose names say that they are of the wanted kind, or else all that may be."""
+    path, kind = location.path, location.wanted
+    images, _ = names.list_files(path, any_suffix=bool(location.raw))
+    marks = _marks(images)
+    # The commonest marks are a sample's name only if other names add to them.
+    sample = _words_of_sample(marks)
+    shared = sample if any(Counter(each) > sample for each in set(marks)) else Counter()
+    kinds = _by_kind(images, marks, shared)
+    files = images
+    if path.is_dir() or (kinds["flat"] and kinds["dark"]):
+        files = kinds[kind] or kinds["view"] or images
+    stack = Stack(series_layout(files, str(path), location.raw))
+    if left_out := sorted(set(images) - set(files)):
+        messages.note(f"not taken as {kind} frames: {names.some(left_out)}")
+        stack.revisions |= _revisions(files, kind, shared)
+    return stack
+
+
+def _marks(images: Sequence[Path]) -> list[Marks]:
+    patterns = {kind: _whole(f"{_WORDS[kind]}|{_MORE_WORDS[kind]}") for kind in _WORDS}
+    return [
+        tuple((kind, word) for kind in patterns for word in patterns[kind].findall(stem))
+        for stem in (image.stem.lower() for image in images)
+    ]
+
+
+def _whole(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])(?:{words})(?![a-z])")
+
+
+def _words_of_sample(marks: list[Marks]) -> Counter[Mark]:
+    """If nearly every name has a mark, the commonest is the sample's name, as in "white_oak"."""
+    if marks.count(()) >= max(len(marks) // 10, 2):
+        return Counter()
+    return Counter(Counter(marks).most_common(1)[0][0])
+
+
+def _by_kind(
+    images: Sequence[Path], marks: list[Marks], ignored: Counter[Mark]
+) -> dict[str, list[Path]]:
+    """Sort files into "view", "flat" and "dark" by their first mark that is not `ignored`."""
+    kind_of = {each: next(iter(Counter(each) - ignored), ("view",))[0] for each in set(marks)}
     kinds: dict[str, list[Path]] = {"view": [], "flat": [], "dark": []}
-    for image in images:
-        name = image.stem.lower()
-        found = (k for k in _WORDS if re.search(rf"(?<![a-z])({_WORDS[k]})(?![a-z])", name))
-        kinds[next(found, "view")].append(image)
+    for image, each in zip(images, marks, strict=True):
+        kinds[kind_of[each]].append(image)
     return kinds
+
+
+def _revisions(files: list[Path], kind: str, ignored: Counter[Mark]) -> dict[str, int]:
+    """A revision, unless `_WORDS` alone pick these files."""
+    if not ignored and all(_whole(_WORDS[kind]).search(file.stem.lower()) for file in files):
+        return {}
+    return {f"more names of files are recognised as {kind}s": 1}

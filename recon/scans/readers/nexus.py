@@ -20,6 +20,7 @@ from recon.scans.hdf5_metadata import (
     stored_angles,
     text_of,
 )
+from recon.scans.readers import nexus_fields
 from recon.scans.readers.data_exchange import VIEWS, siblings
 from recon.scans.stacks import Stack
 
@@ -28,6 +29,8 @@ h5py: Any = lazy_module("h5py")
 _VIEW, _FLAT, _DARK = 0, 1, 2
 # Frames taken for alignment, and those marked invalid.
 _UNUSED = (-1, 3)
+_KEYS = {"view": _VIEW, "flat": _FLAT, "dark": _DARK}
+_FLIPS = {"frames that NeXus states to be flipped are turned upright": 1}
 # A synchrotron's source has a distance too. Up to this fan angle the beam is taken as parallel.
 _PARALLEL_FAN = math.radians(0.25)
 
@@ -58,10 +61,13 @@ def read(location: ScanLocation) -> ScanContents:
     with toolkit.open_hdf5(location.path) as file:
         nodes = toolkit.walk(file)
         chosen = _candidates(file, nodes, location.dataset)[0]
-        return _read_entry(file, location.path, nodes, chosen)
+        return _read_entry(file, location, nodes, chosen)
 
 
-def _read_entry(file: h5py.File, path: Path, nodes: Nodes, chosen: _Candidate) -> ScanContents:
+def _read_entry(
+    file: h5py.File, location: ScanLocation, nodes: Nodes, chosen: _Candidate
+) -> ScanContents:
+    path = location.path
     every = Stack(open_layout(path, chosen.frames))
     place = chosen.key + "_control" if _size(nodes.get(chosen.key + "_control")) else chosen.key
     key = per_frame(toolkit.find_dataset(file, place), f"{path}::{place}").ravel()
@@ -73,22 +79,40 @@ def _read_entry(file: h5py.File, path: Path, nodes: Nodes, chosen: _Candidate) -
     if len(odd := key[~np.isin(key, (_VIEW, _FLAT, _DARK, *_UNUSED))]):
         raise InputError(f"{path}::{place} holds {odd[0]}; 0 is a view, 1 a flat and 2 a dark")
     is_view = key == _VIEW
-    if not is_view.any():
-        raise InputError(f"{path}::{place} marks none of the {len(key)} frames as a view")
+    if not is_view.any() and _KEYS[location.wanted] not in key:
+        raise InputError(
+            f"{path}::{place} marks none of the {len(key)} frames as a {location.wanted}"
+        )
 
-    contents = ScanContents(every.part(np.flatnonzero(is_view)), path, is_view=is_view)
+    inside = {name: node for name, node in nodes.items() if name.startswith(chosen.entry + "/")}
+    # The frames may be named by a link, but the fields that describe them lie beside their key.
+    detector = posixpath.dirname(chosen.frames if "/instrument/" in chosen.frames else chosen.key)
+    warnings: list[str] = []
+    every.mirrored = nexus_fields.read_mirroring(
+        inside, detector, nodes.get(chosen.entry), warnings
+    )
+    every.revisions |= _FLIPS if every.mirrored else {}
+    every.lighting = nexus_fields.read_lighting(
+        inside, detector, is_view | (key == _FLAT), warnings
+    )
+    views = every.part(np.flatnonzero(is_view))
+    contents = ScanContents(views, path, is_view=is_view, warnings=warnings)
+    if every.mirrored:
+        flipped = " and ".join(sorted(every.mirrored))
+        contents.notes.append(f"the {flipped} are stored flipped, and are read in reverse")
     # Flats with no view between them form a group. At position 4.5, it lies between views 4 and 5.
     between = np.cumsum(is_view) - 0.5
-    contents.flats = tuple(
-        every.part(np.flatnonzero((key == _FLAT) & (between == position)), position)
-        for position in np.unique(between[key == _FLAT]).tolist()
-    )
+    flats = np.flatnonzero(key == _FLAT)
+    groups = np.split(flats, np.flatnonzero(np.diff(between[flats])) + 1) if len(flats) else []
+    contents.flats = tuple(every.part(group, float(between[group[0]])) for group in groups)
     contents.darks = (every.part(np.flatnonzero(key == _DARK)),) if _DARK in key else ()
     if unused := int(np.isin(key, _UNUSED).sum()):
         contents.notes.append(f"{unused} frames marked as invalid or for alignment are left out")
-    inside = {name: node for name, node in nodes.items() if name.startswith(chosen.entry + "/")}
-    contents.angles = _angles(inside, is_view, contents)
-    _read_geometry(inside, posixpath.dirname(chosen.frames), contents)
+    if location.wanted == "view":
+        contents.angles = _angles(inside, is_view, contents)
+        contents.unapplied = nexus_fields.read_translations(inside, is_view)
+        nexus_fields.read_stated_center(inside, detector, contents)
+        _read_geometry(inside, posixpath.dirname(chosen.frames), contents)
     return contents
 
 

@@ -1,20 +1,22 @@
 """Nikon's `.xtekct`. The signs of its angles and offsets follow the Core Imaging Library."""
 
 import math
-import re
+import os
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
 from gdsbatch import InputError
 from recon.scans.contents import ScanContents, ScanLocation, StoredAngles
-from recon.scans.readers.scanner import Settings, find_frames, settings_files
+from recon.scans.readers.scanner import Settings, find_frames, folded, settings_files
+from recon.scans.tables import ANGLE, read_table
 from recon.settings.parsing import millimetres_in
-from recon.settings.text import read_text
 
 # A tilt that moves the edge of the field by more rows than this spoils the image.
 _MOST_TILT = 4
-_NUMBER = r"[-+]?[0-9]+\.?[0-9]*([eE][-+]?[0-9]+)?"
+# Measured angles may stray this many degrees from even steps, or two steps if that is more.
+_MOST_ANGLE_ERROR = 1.0
+_OWN_FILE = {"Nikon's angle file is found by the scan's name, in any case": 1}
 
 
 def sniff(location: ScanLocation) -> bool:
@@ -34,7 +36,7 @@ def read(location: ScanLocation) -> ScanContents:
     contents.angles = _angles(settings, contents)
     if (level := settings.number("WhiteLevel", 0)) > 0:
         contents.set("flat_value", level, settings.origin("WhiteLevel"))
-    if not (scale := millimetres_in(settings.text("Units") or "mm")):
+    if not (scale := millimetres_in(settings.word("Units") or "mm")):
         raise InputError(f"{path}: the unit {settings.text('Units')!r} is unknown")
     contents.set("beam", "cone", path.name)
     to_axis = settings.copy_length("SrcToObject", contents, "source_to_axis", scale)
@@ -44,7 +46,7 @@ def read(location: ScanLocation) -> ScanContents:
         pixel_height = settings.number("DetectorPixelSizeY", 0) * scale or pixel
         contents.check_square(pixel, pixel_height, str(path))
         _place_axis(settings, contents, pixel / scale, to_detector / to_axis)
-    _report_ignored_settings(settings, contents)
+    _report_ignored_settings(settings, contents, scale)
     return contents
 
 
@@ -53,37 +55,66 @@ def _angles(settings: Settings, contents: ScanContents) -> StoredAngles:
 
     They are negated: the sample turns clockwise, but the frames are seen from behind the detector.
     """
-    path, views = settings.path, len(contents.projections)
-    turned = settings.number("AngularStep") * np.arange(views)
-    origin = settings.origin("AngularStep")
-    wanted = settings.text("AngleFile_Use").lower()
-    tables = path.with_suffix(".ang"), *sorted(path.parent.glob("*_ctdata.txt"))
-    table = next(filter(Path.is_file, tables), None)
-    if table and wanted != "false":
-        measured = _angle_table(table)
-        if len(measured) - views not in (0, 1):
-            raise InputError(f"{table} has {len(measured)} angles, but there are {views} views")
-        if len(measured) > views:
-            contents.notes.append(f"{table.name} has one angle more than the views; it is dropped")
-        turned, origin = measured[:views], str(table)
-    elif wanted == "true":
-        contents.warnings.append(
-            f"{path} asks for an angle file, but has none; steps are taken as even"
-        )
-    return StoredAngles(-(turned + settings.number("InitialAngle", 0)), "deg", origin)
+    path, stack = settings.path, contents.projections
+    start, wanted = settings.number("InitialAngle", 0), settings.word("AngleFile_Use")
+    file = _angle_file(path) if wanted != "false" else None
+    if not file:
+        turned = settings.number("AngularStep") * np.arange(len(stack))
+        absent = f"{path} asks for an angle file, but has none; steps are taken as even"
+        origin = settings.origin("AngularStep")
+        return StoredAngles(-(start + turned), "deg", origin, [absent] * (wanted == "true"))
+
+    table, views = read_table(file, [ANGLE]), np.arange(len(stack))
+    measured = table.values[:, 0]
+    if stack.gap and len(measured) == len(views) - len(stack.unwritten()):
+        views = np.setdiff1d(views, stack.unwritten())
+    if len(measured) - len(views) not in (0, 1):
+        raise InputError(f"{file} has {len(measured)} angles, but there are {len(views)} views")
+    if len(measured) > len(views):
+        contents.notes.append(f"{file.name} has one angle more than the views; it is dropped")
+    measured = measured[: len(views)]
+    warnings = table.warnings + _compare_with_steps(measured, views, file, settings)
+    is_usual = file in (
+        path.with_suffix(".ang"),
+        min(path.parent.glob("*_ctdata.txt"), default=None),
+    )
+    return StoredAngles(
+        -(start + measured), "deg", str(file), warnings, {} if is_usual else _OWN_FILE
+    )
 
 
-def _angle_table(path: Path) -> np.ndarray:
-    """The second column under the title `Angle`."""
-    lines = read_text(path, "a list of angles").splitlines()
-    title = next((number for number, line in enumerate(lines) if "angle" in line.lower()), -1)
-    angles: list[float] = []
-    for number, line in enumerate(lines[title + 1 :], title + 2):
-        if cells := re.findall(r"[^\s:;]+", line.replace(",", ".")):
-            if len(cells) < 2 or not re.fullmatch(_NUMBER, cells[1]):
-                raise InputError(f"{path}, line {number}: {line!r} is not a count and an angle")
-            angles.append(float(cells[1]))
-    return np.array(angles)
+def _angle_file(settings: Path) -> Path | None:
+    """The scan's `.ang` or `_ctdata.txt`, with its name in any case."""
+    names = sorted(name for name in os.listdir(settings.parent) if not name.startswith("."))
+    tables = {
+        folded(name): name for name in names if name.lower().endswith((".ang", "_ctdata.txt"))
+    }
+    stem = folded(settings.stem)
+    choices = f"{stem}.ang", f"{stem}_ctdata.txt", *(n for n in tables if n.endswith(".txt"))
+    return next((settings.parent / tables[name] for name in choices if name in tables), None)
+
+
+def _compare_with_steps(
+    measured: np.ndarray, views: np.ndarray, file: Path, settings: Settings
+) -> list[str]:
+    """A warning if the measured angles of these views are not those that `AngularStep` planned."""
+    if not (step := settings.number("AngularStep", 0)):
+        return []
+    turned = np.unwrap(measured, period=360)
+    error, reversed_error = (np.ptp(sense * turned - step * views) for sense in (1, -1))
+    allowed = max(2 * abs(step), _MOST_ANGLE_ERROR)
+    if error <= allowed:
+        return []
+    planned = f"{settings.origin('AngularStep')}, {step:g} degrees"
+    if reversed_error <= allowed:
+        return [
+            f"the angles in {file.name} turn the other way than {planned}. The file's are used; "
+            "if the image is blurred or mirrored, give `reverse_angles=True`"
+        ]
+    return [
+        f"the angles in {file.name} stray by {error:.3g} degrees from {planned}. The file's are "
+        "used; if it belongs to another scan, remove it or give `angles=`"
+    ]
 
 
 def _place_axis(
@@ -110,10 +141,11 @@ def _place_axis(
         contents.set("detector_roll", roll, settings.origin(key))
 
 
-def _report_ignored_settings(settings: Settings, contents: ScanContents) -> None:
+def _report_ignored_settings(settings: Settings, contents: ScanContents, scale: float) -> None:
     if tilt := settings.number("ObjectTilt", 0):
         message = f"{settings.origin('ObjectTilt')}, {tilt:g} degrees, is not applied"
         contents.warnings.append(message)
+        contents.unapplied["ObjectTilt"] = tilt
         rows_moved = math.radians(abs(tilt)) * contents.projections.shape[2] / 2
         if rows_moved > _MOST_TILT or abs(tilt) > 2:
             contents.refusal = f"{message}, and so large a tilt would spoil the image"
@@ -124,6 +156,7 @@ def _report_ignored_settings(settings: Settings, contents: ScanContents) -> None
     }
     for key, remedy in remedies.items():
         if value := settings.number(key, 0):
+            contents.unapplied[key] = value * scale
             contents.warnings.append(f"{settings.origin(key)}, {value:g}, is not applied; {remedy}")
     if any(settings.number(key, 0) for key in ("CoefX2", "CoefX3", "CoefX4", "Scattering")):
         contents.notes.append("the scanner's beam hardening and scatter settings are not applied")

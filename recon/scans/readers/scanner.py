@@ -3,13 +3,14 @@
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import TIFF_SUFFIXES, Extents, Layout, series_layout, some
+from gdsbatch.toolkit import Extents, Layout, names, series_layout
 from recon.scans.contents import ScanContents, ScanLocation
 from recon.scans.stacks import Stack
 from recon.settings.options import LARGEST_SIZE, MOST_VIEWS
@@ -22,18 +23,27 @@ def settings_files(
     """The file itself if it has this suffix, or such files in a folder that `is_ours` accepts."""
     if not (path := location.path).is_dir():
         return [path] if path.suffix.lower() == suffix else []
-    names = os.listdir(path) if location.container == "series" and not location.raw else []
-    files = sorted(path / name for name in names if name.lower().endswith(suffix))
+    listed = os.listdir(path) if location.container == "series" and not location.raw else []
+    files = sorted(path / name for name in listed if name.lower().endswith(suffix))
     found = [file for file in files if not file.name.startswith(".") and is_ours(file)]
     # The scanner's own reconstruction leaves a copy of the settings, named `*_rec`.
     found = [file for file in found if not file.stem.lower().endswith("_rec")] or found
     if len(found) > 1:
-        raise InputError(f"{path} holds several scans' settings; name one: {some(found)}")
+        raise InputError(f"{path} holds several scans' settings; name one: {names.some(found)}")
     return found
 
 
+def folded(text: str) -> str:
+    """Text as it is compared: in lower case, and with one form for each letter and space."""
+    return unicodedata.normalize("NFKC", text).lower()
+
+
 def _normalised(key: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", key.lower().replace("µ", "u").replace("\ufffd", "u"))
+    return re.sub(r"[^a-z0-9]", "", re.sub("[μ\ufffd]", "u", folded(key)))
+
+
+def _without_remark(value: str) -> str:
+    return re.split(r"[;#]|//", value, maxsplit=1)[0].strip(" \t\"'")
 
 
 class Settings:
@@ -42,11 +52,11 @@ class Settings:
     def __init__(self, path: Path, *sections: str) -> None:
         self.path = path
         self._values: dict[str, list[str]] = {}
-        is_wanted = False
+        is_wanted, wanted = False, set(map(_normalised, sections))
         for line in map(str.strip, read_text(path, "a scanner's settings").splitlines()):
             key, equals, value = line.partition("=")
-            if line.startswith("[") and not equals:
-                is_wanted = _normalised(line.split("]")[0]) in map(_normalised, sections)
+            if line.startswith("[") and "=" not in _without_remark(line):
+                is_wanted = _normalised(line.split("]")[0]) in wanted
             elif is_wanted and equals and not line.startswith((";", "#")):
                 self._values.setdefault(_normalised(key), []).append(value.strip())
 
@@ -54,18 +64,23 @@ class Settings:
         values = self._values.get(_normalised(key), [""])
         if len(set(values)) > 1:
             raise InputError(f"{self.path} gives {key} twice, as {values[0]} and {values[-1]}")
-        return values[0]
+        quoted = re.fullmatch(r"""(["'])(.*?)\1\s*([;#].*)?""", values[0])
+        return quoted[2] if quoted else values[0]
+
+    def word(self, key: str) -> str:
+        """A keyword or a number, in lower case. Unlike a name, it may have a remark after it."""
+        return _without_remark(folded(self.text(key))).rstrip(".")
 
     def number(self, key: str, default: float | None = None) -> float:
-        if not (text := self.text(key)) and default is not None:
+        if not (text := self.word(key)) and default is not None:
             return default
         try:
             # Scanners write no thousands separator, but some use the locale's decimal comma.
-            value = float(text.replace(",", "."))
+            value = float(text.replace(",", ".").replace("\u2212", "-"))
         except ValueError:
             value = math.nan
         if not abs(value) < 1e12:
-            fault = f"{text!r}, not a number" if text else "missing"
+            fault = f"{self.text(key)!r}, not a number" if text else "missing"
             raise InputError(f"{self.path}: {key} is {fault}")
         return value
 
@@ -101,10 +116,11 @@ def find_frames(
     """
     numbered: dict[int, Path] = {}
     left_out = []
+    pattern = re.compile(re.escape(folded(prefix)) + "_?([0-9]{1,9})")
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
         stem, suffix = os.path.splitext(name)
-        number = re.fullmatch(re.escape(prefix) + "_?([0-9]{1,9})", stem, re.IGNORECASE)
-        if suffix.lower() not in TIFF_SUFFIXES or name.startswith("."):
+        number = pattern.fullmatch(folded(stem))
+        if suffix.lower() not in names.TIFF_SUFFIXES or name.startswith("."):
             continue
         if not number:
             left_out.append(folder / name)
@@ -128,5 +144,5 @@ def find_frames(
             f"{name} is for {shape[0]} frames of {shape[1]} x {shape[2]}, but the files hold "
             f"{len(stack)} of {stack.shape[1]} x {stack.shape[2]}"
         )
-    notes = [f"the views are {prefix}*.tif; left out: {some(left_out)}"] if left_out else []
-    return ScanContents(stack, settings.path, notes=notes)
+    notes = [f"the views are {prefix}*.tif; left out: {names.some(left_out)}"] if left_out else []
+    return ScanContents(stack, settings.path, notes=notes, is_sense_assumed=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from gdsbatch import InputError, toolkit
-from gdsbatch.toolkit import MIB, unreadable
+from gdsbatch.toolkit import MIB, unreadable, user_path
 from recon.scans.hdf5_metadata import unit_of
 from recon.scans.tables.columns import ANGLE, LENGTH_UNITS, Column, Table
 from recon.scans.tables.headed import read_headed
@@ -37,7 +37,8 @@ def read_table(
     array([[0.5, -1.0], ...
     """
     wanted = [Column("number")] * columns if isinstance(columns, int) else list(columns)
-    name, _, dataset = os.path.expanduser(path).partition("::")
+    name, _, dataset = os.fspath(path).partition("::")
+    name = str(user_path(name, f"the file of {wanted[0].noun}s"))
     if dataset:
         with toolkit.open_hdf5(Path(name)) as file:
             stored = toolkit.find_dataset(file, dataset)

@@ -140,6 +140,8 @@ def _read_under(
     body = [line for line in lines[heading.first_row :] if line.data and line.text != repeated]
     places = [_places(names, column) for column in wanted]
     needed = {n: column.noun for column, each in zip(wanted, places, strict=True) for n in each}
+    # More cells than names may mean that decimal commas were split, or that the names are shifted.
+    may_have_more = heading.mark != "," and has_word(COUNTER_NAMES, names[0])
     rows = []
     for line in body:
         cells = _cells(line.data, heading.mark)
@@ -147,7 +149,7 @@ def _read_under(
             raise line.error(origin, f"has {len(cells)} cells under {len(names)} headings")
         cells += [""] * (len(names) - len(cells))
         for n, noun in needed.items():
-            if any(cells[len(names) :]) or not is_number(cells[n]):
+            if (any(cells[len(names) :]) and not may_have_more) or not is_number(cells[n]):
                 raise line.error(origin, f"has no {noun} under {names[n]}")
         rows.append(cells)
 

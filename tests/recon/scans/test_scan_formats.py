@@ -163,7 +163,10 @@ def test_nexus_units_are_applied_and_flags_beat_them(tmp_path):
     assert facts["pixel_size"] == (pytest.approx(0.0065), "/entry/instrument/detector/x_pixel_size")
     assert (facts["energy"][0], facts["propagation_distance"][0]) == (25, 120)
     assert facts["source_to_axis"][0] is None
-    assert recon.open_scan(path, pixel_size="2um")._facts()["pixel_size"] == (0.002, "--pixel-size")
+    assert recon.open_scan(path, pixel_size="2um")._facts()["pixel_size"] == (
+        0.002,
+        "`pixel_size=`",
+    )
 
 
 def test_a_near_source_makes_a_nexus_scan_cone_beam(tmp_path):

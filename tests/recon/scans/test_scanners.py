@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -86,6 +87,26 @@ def test_nikons_measured_angles_are_used(tmp_path, table):
     assert recon.open_scan(tmp_path).angles == pytest.approx(-10 - measured[:120])
 
 
+@pytest.mark.parametrize(
+    ("step", "message"), [(3, None), (-3, "turn the other way"), (1.5, "stray by 178 degrees")]
+)
+def test_nikons_measured_angles_are_checked_against_its_step(tmp_path, step, message):
+    (tmp_path / "part.xtekct").write_text(NIKON)
+    (tmp_path / "other_ctdata.txt").write_text("1 0\n")
+    measured = (step * np.arange(120) + 200) % 360
+    np.savetxt(tmp_path / "PART_ctdata.TXT", np.c_[np.arange(120), measured])
+    scan = recon.open_scan(tmp_path)
+    assert scan.angles == pytest.approx(-10 - measured)
+    assert [message in each for each in scan._messages.warnings] == [True] * bool(message)
+    assert not recon.open_scan(tmp_path, angles="0:360")._messages.warnings
+
+
+def test_nikons_tilt_and_offsets_are_kept(tmp_path):
+    (tmp_path / "a.xtekct").write_text(NIKON + "ObjectTilt=0.2\nDetectorOffsetY=3\nUnits=cm")
+    unapplied = recon.open_scan(tmp_path)._source.unapplied
+    assert unapplied == {"ObjectTilt": 0.2, "DetectorOffsetY": 30}
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("word", "sense"), [("CC", 1), ("CW", -1)])
 def test_a_bruker_folder_needs_no_flags(tmp_path, device, word, sense):
@@ -105,6 +126,8 @@ def test_a_bruker_folder_needs_no_flags(tmp_path, device, word, sense):
         lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"),
         lambda text: "Scan 7\n" + text.upper().replace("=", " = "),
         lambda text: text.replace(".", ",").replace("(um)", "(µm)").rstrip(),
+        lambda text: re.sub("=(.*)", r'="\1"', text),
+        lambda text: re.sub(r"([\d\]C])\n", r"\1 ; set = 2\n", text),
     ],
 )
 def test_settings_as_they_are_really_saved(tmp_path, name, text, saved):
