@@ -119,7 +119,7 @@ def _checked(values: Any, origin: str) -> np.ndarray:
         angles = np.atleast_1d(np.squeeze(to_numpy(foreign.adopt(values)).astype(np.float64)))
     except InputError:
         raise
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InputError(f"{origin} must be numbers") from None
     if angles.ndim != 1 or not len(angles):
         raise InputError(f"{origin} must be one number per view, not of shape {angles.shape}")
