@@ -1,5 +1,6 @@
 """What both commands share: the log, messages on standard error, signals and exit codes."""
 
+import io
 import os
 import signal
 import sys
@@ -85,6 +86,9 @@ def warn(message: str) -> None:
 def run(command: click.Command, name: str) -> NoReturn:
     """Exit with 0 when done, 1 for a failure, 2 for bad input, and 128 + N for signal N."""
     sys.setswitchinterval(_SWITCH_SECONDS)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file's name that is not UTF-8 is printed as it is stored.
+        sys.stdout.reconfigure(errors="surrogateescape")
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     signal.set_wakeup_fd(writing)

@@ -6,12 +6,18 @@ from html import escape
 
 # The tints are translucent, so that they suit light and dark themes.
 _TINTS = {"Error": "#e5393540", "Warning": "#ffb30040", "Note": "#90909020"}
+_BOX = "padding:4px 8px;margin:2px 0;line-height:1.4;white-space:pre-wrap"
+
+
+def _text(value: object) -> str:
+    """Bytes of a file's name that are not UTF-8 become question marks."""
+    return escape(str(value).encode(errors="replace").decode())
 
 
 def html_messages(kind: str, messages: Iterable[str]) -> str:
     """A tinted box for each message. `kind` is "Error", "Warning" or "Note"."""
-    style = f"background:{_TINTS[kind]};padding:4px 8px;margin:2px 0;line-height:1.4"
-    texts = (re.sub("`([^`]+)`", r"<code>\1</code>", escape(each)) for each in messages)
+    style = f"background:{_TINTS[kind]};{_BOX}"
+    texts = (re.sub("`([^`]+)`", r"<code>\1</code>", _text(each)) for each in messages)
     return "".join(f'<div style="{style}"><b>{kind}:</b> {text}</div>' for text in texts)
 
 
@@ -24,7 +30,7 @@ def html_table(
     """A titled table, with the warnings above it and the notes below."""
     cell = '<td style="text-align:left">{}</td>'
     body = "".join(
-        "<tr>" + "".join(cell.format(escape(str(each))) for each in row) + "</tr>" for row in rows
+        "<tr>" + "".join(cell.format(_text(each)) for each in row) + "</tr>" for row in rows
     )
     above, below = html_messages("Warning", warnings), html_messages("Note", notes)
-    return f"<b>{escape(title)}</b>{above}<table>{body}</table>{below}"
+    return f"<b>{_text(title)}</b>{above}<table>{body}</table>{below}"

@@ -1,9 +1,10 @@
 """The progress bar, in a terminal or a notebook."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from gdsbatch.toolkit import lazy_module
 
@@ -19,38 +20,81 @@ def no_progress(_: float) -> None:
     """The `Advance` of a run that shows no bar."""
 
 
-@contextmanager
-def progress(total: int, is_quiet: bool, done: int = 0) -> Iterator[Advance]:
+def duration(seconds: float) -> str:
+    """As "0.25 s", "42 s", "3 min 5 s" or "2 h 10 min"."""
+    whole = round(seconds)
+    if whole < 60:
+        return f"{round(seconds, 2):.2g} s"
+    if whole < 3600:
+        return f"{whole // 60} min {whole % 60} s"
+    return f"{whole // 3600} h {whole // 60 % 60} min"
+
+
+class _Count:
+    """The slices finished. Those from an earlier run say nothing of this run's speed."""
+
+    def __init__(self, total: int, done: float) -> None:
+        self.total, self.done = total, done
+        self._resumed, self._start = done, time.monotonic()
+
+    @property
+    def is_complete(self) -> bool:
+        return self.done > self.total - 0.5
+
+    def text(self, has_ended: bool = False) -> str:
+        seconds, counted = time.monotonic() - self._start, f"{self.done:.0f}/{self.total} slices"
+        if self.is_complete or has_ended:
+            ending = "in" if self.is_complete else "when stopped, after"
+            return f"{counted} {ending} {duration(seconds)}"
+        if self.done == self._resumed:
+            return f"{counted}, estimating the time remaining"
+        remaining = seconds * (self.total - self.done) / (self.done - self._resumed)
+        return f"{counted}, about {duration(math.ceil(remaining))} remaining"
+
+
+def progress(total: int, is_quiet: bool, done: int = 0) -> AbstractContextManager[Advance]:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if not is_quiet and hasattr(shell, "kernel"):
-        yield _in_notebook(total, done)
-        return
+        return _in_notebook(_Count(total, done))
     if is_quiet or not sys.stderr.isatty():
-        yield no_progress
-        return
-    columns = *rich_progress.Progress.get_default_columns(), rich_progress.MofNCompleteColumn()
+        return nullcontext(no_progress)
+    return _in_terminal(_Count(total, done))
+
+
+@contextmanager
+def _in_terminal(count: _Count) -> Iterator[Advance]:
+    columns = rich_progress.BarColumn(), rich_progress.TextColumn("{task.description}")
     console = rich_console.Console(stderr=True)
     with rich_progress.Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task("slices", total=total, completed=done)
-        yield lambda slices: bar.advance(task, slices)
+        task = bar.add_task(count.text(), total=count.total, completed=count.done)
+
+        def advance(slices: float) -> None:
+            count.done += slices
+            bar.update(task, completed=count.done, description=count.text())
+
+        yield advance
 
 
-def _in_notebook(total: int, done: float) -> Advance:
+@contextmanager
+def _in_notebook(count: _Count) -> Iterator[Advance]:
     """Plain HTML, which needs no widget extension."""
 
-    def bar() -> dict[str, str]:
-        text = f"{done:.0f}/{total} slices"
-        html = f'<progress value="{done:.0f}" max="{total}"></progress> {text}'
+    def bar(has_ended: bool = False) -> dict[str, str]:
+        text = count.text(has_ended)
+        html = f'<progress value="{count.done:.0f}" max="{count.total}"></progress> {text}'
         return {"text/html": html, "text/plain": text}
 
     handle = sys.modules["IPython"].display.display(bar(), raw=True, display_id=True)
-    shown = time.monotonic()
+    shown = -math.inf
 
     def advance(slices: float) -> None:
-        nonlocal done, shown
-        done += slices
-        if time.monotonic() - shown > _NOTEBOOK_INTERVAL or done > total - 0.5:
+        nonlocal shown
+        count.done += slices
+        if time.monotonic() - shown > _NOTEBOOK_INTERVAL:
             handle.update(bar(), raw=True)
             shown = time.monotonic()
 
-    return advance
+    try:
+        yield advance
+    finally:
+        handle.update(bar(has_ended=True), raw=True)

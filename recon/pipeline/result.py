@@ -11,9 +11,10 @@ from recon.pipeline.checks import routes
 from recon.pipeline.context import Context
 from recon.pipeline.job import Job
 from recon.pipeline.planner import Plan
+from recon.pipeline.progress import duration
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result:
     """What `reconstruct` did. Every attribute but `volume` is a key of `recon run --json`."""
 
@@ -64,7 +65,7 @@ class Result:
         spent, shape = self.time_spent, " x ".join(map(str, self.shape))
         read, wrote = ("would read", "would write") if self.dry_run else ("read", "wrote")
         lines = [
-            f"{self.output}: {shape} in {self.units}, center {self.center}",
+            f"{self.output or 'volume'}: {shape} in {self.units}, center {self.center:.10g}",
             f"  {self.algorithm} on {self.device}; engine {self.engine}, GDS {self.gds}",
             f"  {read} {format_size(self.bytes_read)} ({self.requests} requests in "
             f"{self.transfers} transfers), {wrote} {format_size(self.bytes_written)}",
@@ -85,16 +86,54 @@ class Result:
             )
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
+    def __repr__(self) -> str:
+        return "\n".join([*(f"warning: {each}" for each in self.warnings), self.summary()])
+
     def _repr_html_(self) -> str:
-        facts = {name: value for name, value in self.as_json().items() if value not in (None, [])}
-        facts |= {name: format_size(facts[name]) for name in ("bytes_read", "bytes_written")}
-        for name in ("decoded_on_host", "decoded_on_gpu", "bytes_cached"):
-            facts |= {name: format_size(size)} if (size := facts.pop(name)) else {}
-        facts["seconds"] = f"{self.seconds:.2f}"
-        facts["time_spent"] = ", ".join(f"{k} {v:.2f} s" for k, v in self.time_spent.items())
-        remarks = [*facts.pop("warnings", ()), *facts.pop("notes", ())]
-        title = "Plan" if facts.pop("dry_run") else "Reconstruction"
-        return html_table(title, [(k.replace("_", " "), v) for k, v in facts.items()], remarks)
+        rows = {**self._volume_rows(), **self._work_rows()}
+        title = "Plan" if self.dry_run else "Reconstruction"
+        shown = [(name, text) for name, text in rows.items() if text]
+        return html_table(title, shown, self.notes, self.warnings)
+
+    def _volume_rows(self) -> dict[str, str | None]:
+        values = f"{self.dtype}, in {self.units}"
+        if self.output_range:
+            low, high = self.output_range
+            values = f"{self.dtype}, for {low:.4g} to {high:.4g} ({self.units})"
+        return {
+            "output": self.output or "in memory, as result.volume",
+            "shape": "{} slices of {} x {} voxels".format(*self.shape),
+            "voxel size": _length(self.voxel_size) if self.voxel_size else None,
+            "values": values,
+            "clipped": f"{100 * self.clipped_fraction:.2g}%" if self.clipped_fraction else None,
+            "center": f"column {round(self.center, 3):.10g}",
+        }
+
+    def _work_rows(self) -> dict[str, str | None]:
+        spent = ", ".join(
+            f"{phase} {duration(each)}" for phase, each in self.time_spent.items() if each >= 0.005
+        )
+        read = f"{format_size(self.bytes_read)} in {self.transfers:,} transfers"
+        read += f", for {self.requests:,} requests"
+        if self.reads_per_row > 1:
+            read += f"; each row {self.reads_per_row:.3g} times"
+        written = format_size(self.bytes_written) if self.bytes_written else None
+        return {
+            "algorithm": f"{self.algorithm} on {self.device}",
+            "engine": f"{self.engine}, GDS {self.gds}" if self.engine != "none" else None,
+            "to read" if self.dry_run else "read": read if self.bytes_read else None,
+            "decoding": self._decoding(),
+            "to write" if self.dry_run else "written": written,
+            "finished before": f"{self.slices_resumed} slices" if self.slices_resumed else None,
+            "time": None if self.dry_run else f"{duration(self.seconds)} ({spent})",
+        }
+
+
+def _length(millimetres: float) -> str:
+    unit, size = (
+        ("mm", 1) if millimetres >= 0.5 else ("µm", 1e-3) if millimetres >= 1e-4 else ("nm", 1e-6)
+    )
+    return f"{millimetres / size:.4g} {unit}"
 
 
 def result_of(
