@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import CPU
-from recon.app.entry_points import ScanOrPath, entry_point
+from gdsbatch.toolkit import CPU, user_path
+from recon.app.entry_points import ScanOrPath, entry_point, parse_keywords
 from recon.jobs.cluster import connected
 from recon.jobs.resumable import ResumableRun
 from recon.pipeline.in_memory import reconstruct_in_memory
@@ -15,7 +15,6 @@ from recon.pipeline.result import Result
 from recon.prepare.center import locate_center
 from recon.prepare.center_search import CenterEstimate
 from recon.prepare.steps import Step
-from recon.settings.config import parse_options
 from recon.settings.keywords import CenterKeywords, ReconstructKeywords
 from recon.settings.messages import Messages
 from recon.settings.options import ALL_GROUPS, CENTER_OPTIONS
@@ -56,9 +55,9 @@ def reconstruct(
     >>> result = recon.reconstruct("scan.h5", "volume.zarr", rings="all")
     >>> image = recon.reconstruct("scan.h5", slices="500:501", center=result.center).volume[0]
     """
-    if not isinstance(output, str | os.PathLike | None):
-        raise InputError(f"the output must be a path, not {type(output).__name__}")
-    parsed = parse_options(options, ALL_GROUPS)
+    if client is not None and not hasattr(client, "scheduler_info"):
+        raise InputError(f"client must be a distributed.Client, not {type(client).__name__}")
+    parsed = parse_keywords(options, ALL_GROUPS, scan, steps)
     if output is not None:
         return reconstruct_to_disk(scan, output, parsed, Messages(), steps, client)
     if client or parsed.keys() & {"workers", "scheduler"}:
@@ -76,6 +75,8 @@ def reconstruct_to_disk(
     steps: Sequence[Step] = (),
     client: Any = None,
 ) -> Result:
+    # Only a check, before any work. A `Path` would lose the final slash that asks for a folder.
+    user_path(output, "the output")
     with connected(options, client) as workers:
         # With workers, this process keeps off the GPUs.
         opened = open_request(scan, options, messages, steps, CPU if workers else None)
@@ -103,7 +104,8 @@ def find_center(scan: ScanOrPath, **options: Unpack[CenterKeywords]) -> float:
     >>> center = recon.find_center("scan.h5")
     >>> recon.reconstruct("scan.h5", "volume.h5", center=center)
     """
-    return estimate_center(scan, parse_options(options, CENTER_OPTIONS), Messages()).center
+    parsed = parse_keywords(options, CENTER_OPTIONS, scan)
+    return estimate_center(scan, parsed, Messages()).center
 
 
 def estimate_center(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gdsbatch.toolkit import as_flags, console, lazy_module
+from gdsbatch.toolkit import as_flags, console, lazy_module, user_path
 from recon.app.api import estimate_center, reconstruct_to_disk
 from recon.scans.scan import open_scan
 from recon.settings.messages import Messages, with_flags
@@ -44,7 +44,9 @@ def batch(
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
-    items = lists.entries_named(scans) + (lists.read_list(listed) if listed else [])
+    folder, items = user_path(folder, "the output"), lists.entries_named(scans)
+    if listed:
+        items += lists.read_list(user_path(listed, "the list"))
     jobs = runner.Batch(items, folder, suffix, options, lambda line: print(line, file=sys.stderr))
     jobs.run()
     _report(jobs.report(), jobs.table(), options, as_json)
@@ -54,10 +56,8 @@ def batch(
 def preview(
     scan: str, output: Path, sweep: str | None, options: dict[str, Any], as_json: bool
 ) -> None:
-    previewer = previews.Previewer(
-        scan, previews.with_swept(options, sweep), Messages(console.warn)
-    )
-    made = previews.make_preview(previewer, output, sweep, options.get("overwrite", False), False)
+    messages = Messages(console.warn)
+    made = previews.make_preview(scan, output, sweep, options, messages, keeps_images=False)
     if as_json:
         facts = {key: getattr(made, key) for key in ("labels", "center", "bytes_read", "warnings")}
         _print_json({"output": str(output), **facts})
@@ -69,16 +69,20 @@ def info(scan: str, options: dict[str, Any], origins: dict[str, str], as_json: b
     """`origins` names the settings file for each flag whose value came from there."""
     opened = open_scan(scan, **options)
     said, facts = opened._messages, opened._facts()
+
+    def shown(origin: str) -> str:
+        return origins.get(as_flags(origin), as_flags(origin))
+
     for warning in said.warnings:
         console.warn(warning)
     if as_json:
         values = {name: value for name, (value, _) in facts.items()}
-        places = {name: origins.get(at, at) for name, (_, at) in facts.items() if at}
+        places = {name: shown(at) for name, (_, at) in facts.items() if at}
         remarks = {"origins": places, "warnings": said.warnings, "notes": said.notes}
         _print_json(values | remarks)
         return
     for name, value, origin in opened._table():
-        print(f"{name:<22}{value:<20}{origins.get(origin, origin)}".rstrip())
+        print(f"{name:<22}{value:<20}{shown(origin)}".rstrip())
     for note in said.notes:
         print(f"note: {as_flags(note)}")
 

@@ -5,11 +5,12 @@ import gc
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
-from gdsbatch.toolkit import console
+from gdsbatch.toolkit import console, notebook_traceback
 from recon.scans.scan import Scan
+from recon.settings.config import parse_options
 
 ScanOrPath = Scan | str | os.PathLike[str]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -20,8 +21,11 @@ def entry_point(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
+        is_verbose = parse_options({"verbose": keywords.get("verbose")}, ("verbose",)).get(
+            "verbose"
+        )
         try:
-            with console.verbose_log(keywords.get("verbose", False)):
+            with console.verbose_log(bool(is_verbose)):
                 return function(*arguments, **keywords)
         except (KeyboardInterrupt, MemoryError) as error:
             # A notebook keeps the last traceback, and its frames would keep every buffer alive.
@@ -30,6 +34,17 @@ def entry_point(function: _Function) -> _Function:
             gc.collect()
             if (cupy := sys.modules.get("cupy")) and cupy.is_available():
                 cupy.get_default_memory_pool().free_all_blocks()
+            # A notebook then shows the user's line, and the notes that say what was kept.
+            vars(error)["_render_traceback_"] = functools.partial(notebook_traceback, error)
             raise error from None
 
     return cast(_Function, call)
+
+
+def parse_keywords(
+    options: Mapping[str, Any], groups: tuple[str, ...], scan: object, steps: object = ()
+) -> dict[str, Any]:
+    """Parse a call's options. Its scan and steps may bring what its settings file cannot hold."""
+    brought = [*scan._given] if isinstance(scan, Scan) else []
+    has_steps = not isinstance(steps, list | tuple) or len(steps) > 0
+    return parse_options(options, groups, brought + ["steps"] * has_steps)

@@ -1,6 +1,5 @@
 """A job's warnings and notes, and how they are shown."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import as_flags
+from gdsbatch.toolkit import as_flags, warn_user
 
 
 @dataclass
@@ -16,7 +15,7 @@ class Messages:
     """Warnings, which cast doubt on the image, and notes, which only say what was decided."""
 
     # With None, warnings are kept but not shown.
-    show: Callable[[str], None] | None = warnings.warn
+    show: Callable[[str], None] | None = warn_user
     strict: bool = False
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -1,8 +1,10 @@
-"""Finding settings by looking: previews, the widget, and life in a notebook."""
+"""Finding settings by looking: previews, and what a notebook shows of results."""
 
 import gc
+import io
 import json
 import os
+import re
 import threading
 import tracemalloc
 
@@ -14,6 +16,7 @@ from PIL import Image
 import gdsbatch
 import recon
 from gdsbatch.runtime.device import choose_device
+from recon.app import pictures
 from tests.commands import refusal
 from tests.truth import counts_scan, relative_error, write_scan
 
@@ -82,19 +85,84 @@ def test_a_bad_sweep_is_refused(scan, sweep):
         recon.preview(scan, sweep=sweep)
 
 
-def test_the_widget_hands_back_the_settings_of_its_image(scan, tmp_path, device):
-    tuner = recon.tune(scan, sliders={"delta_beta": "10:50:10"}, device=device, **PHASE)
-    assert tuner.options["center"] == pytest.approx(33.25, abs=0.2)
-    before = tuner.picture.value
-    tuner.controls["center"].value = 35.5
-    tuner.controls["filter"].value = "hann"
-    tuner.controls["delta_beta"].value = 20
-    tuner.slice.value = 7
-    assert tuner.picture.value != before
-    assert (tuner.options["center"], tuner.options["delta_beta"]) == (35.5, 20)
-    (tmp_path / "a.toml").write_text(tuner.toml)
-    for options in (tuner.options, {"config": tmp_path / "a.toml"}):
-        assert relative_error(gdsbatch.to_numpy(tuner.image), slice_of(scan, 7, **options)) < 1e-4
+@pytest.mark.parametrize("name", ["flats", "darks"])
+def test_each_swept_array_gives_its_own_image(name):
+    stored = counts_scan(rows=1)
+    own = {"flats": stored["data_white"], "darks": stored["data_dark"]}
+    scan = recon.Scan(stored["data"], stored["theta"], **own, center=33.25)
+    values = [own[name], own[name] * 1.3]
+    made = recon.preview(scan, sweep=(name, values))
+    assert made.labels == [f"{name} array 1", f"{name} array 2"]
+    assert relative_error(*made.images) > 1e-3
+    for value, image in zip(values, made.images, strict=True):
+        assert relative_error(image, slice_of(scan, 0, **{name: value})) < 1e-5
+
+
+def test_a_sweep_may_include_the_default(scan):
+    made = recon.preview(scan, sweep=("center", ["auto", 30, 31]))
+    assert made.labels[0] == "center auto"
+    assert relative_error(made.images[0], slice_of(scan, 100)) < 1e-5
+
+
+@pytest.mark.parametrize("count", [1, 4, 12, 13, 40, 256])
+def test_a_sheet_is_narrow_enough_for_a_notebook_to_show_it_unshrunk(count):
+    layout = pictures.SheetLayout.for_images(count)
+    tile = pictures.tile_of(np.eye(40, dtype="f4"), "/a/long/path" * 30, (0.5, 0.5), layout)
+    sheet = pictures.contact_sheet([tile] * count, layout, "caf\udce9\n" * 100, "1/mm")
+    assert Image.open(io.BytesIO(sheet)).width <= 1000
+
+
+def _disc(y, x, radius):
+    down, across = np.ogrid[:512, :512]
+    return np.hypot(down - y, across - x) < radius
+
+
+@pytest.mark.parametrize(
+    ("sample", "clutter"),
+    [
+        (_disc(120, 400, 20), 0),
+        (_disc(256, 490, 15), 0),
+        (_disc(30, 30, 20), 0),
+        (_disc(256, 256, 245) & ~_disc(256, 256, 232), 0),
+        # A ring in the air, dark beside bright, and stronger than the sample.
+        (
+            _disc(380, 140, 50),
+            3.0 * _disc(256, 256, 26) - 6.0 * _disc(256, 256, 24) + 3.0 * _disc(256, 256, 22),
+        ),
+    ],
+    ids=["small", "at the rim", "in a corner", "a tube", "beside a ring"],
+)
+def test_the_detail_shows_the_sample_and_not_air(sample, clutter):
+    image = sample + clutter + np.random.default_rng(0).normal(0, 2, sample.shape)
+    y, x = (int(512 * fraction) for fraction in pictures.busiest_place(image))
+    assert (sample & _disc(y, x, 20)).any()
+
+
+def test_the_detail_avoids_the_rim_of_a_sample_wider_than_the_detector():
+    image = 1 + 0.1 * _disc(300, 200, 15) + 3.0 * (_disc(256, 256, 256) & ~_disc(256, 256, 248))
+    place = 512 * np.array(pictures.busiest_place(image))
+    assert np.abs(place - (300, 200)).max() < 20
+
+
+def test_each_of_a_few_slices_has_its_own_detail(monkeypatch):
+    angles, columns = np.radians(np.arange(0, 180, 2))[:, None], np.arange(128) - 63.5
+    rods = [np.sqrt(np.maximum(64 - (columns - x * np.cos(angles)) ** 2, 0)) for x in (-40, 40)]
+    scan = recon.Scan(np.stack(rods, axis=1) / 20, "0:180", values="attenuation", center=63.5)
+    tiles = []
+    monkeypatch.setattr(pictures, "contact_sheet", lambda shown, *_: tiles.extend(shown))
+    recon.preview(scan)
+    assert [np.sum(tile.detail > 0.0125) > 100 for tile in tiles] == [True, True]
+
+
+def test_a_result_shows_warnings_first_and_rounded_numbers_with_units(scan):
+    options = {"pixel_size": 0.00065 + 1e-15, "dtype": "uint8", "output_range": (-1 / 3, 200 / 3)}
+    with pytest.warns(UserWarning, match="arc"):
+        result = recon.reconstruct(scan, center=100 / 3, slices="0:1", views="0:60", **options)
+    page = result._repr_html_()
+    assert page.index("arc are missing") < page.index("<table")
+    assert all(text in page for text in ("0.65 µm", "-0.3333 to 66.67 (1/mm)", "column 33.333<"))
+    assert not re.search(r"\.\d{5}", page)
+    assert repr(result).startswith("warning: ")
 
 
 def test_rich_displays_keep_names_as_text(scan):
