@@ -36,7 +36,7 @@ class Extents(NamedTuple):
         """From columns in any order of chunks. One number serves for a whole column."""
         order = np.argsort(chunk)
         columns = (np.asarray(each, np.int64) for each in (chunk, file, offset, size, skipped))
-        return cls(*(np.broadcast_to(each, order.shape)[order] for each in columns))
+        return cls(*(each[order] if each.ndim else each.repeat(len(order)) for each in columns))
 
 
 class Fallback(NamedTuple):

@@ -58,7 +58,8 @@ def check_lookups(layout: Layout, dataset: h5py.Dataset) -> None:
     holes = layout.some_holes(_LOOKUPS)
     corners = np.transpose(np.unravel_index([*chunk[some], *holes], layout.grid)) * layout.chunks
     for corner, listed in zip(corners.tolist(), [*size[some], *0 * holes], strict=True):
-        if _has_chunk(dataset, corner, least=max(listed, 1)) != bool(listed):
+        least = np.clip(listed, 1, layout.files[0].size)
+        if _has_chunk(dataset, corner, least) != bool(listed):
             raise _damaged(layout, f"it contradicts itself about the chunk at {tuple(corner)}")
 
 

@@ -11,11 +11,10 @@ import h5py
 import numpy as np
 
 from gdsbatch.runtime.errors import Error, InputError
+from gdsbatch.runtime.locks import UNSUPPORTED
 
 # What h5py raises for a file or an object that it cannot open.
 H5PY_ERRORS = OSError, RuntimeError, KeyError
-# How a mount says that it has no locks. 524 is the kernel's own ENOTSUPP, which `errno` lacks.
-_NO_LOCKS = errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS, 524
 
 
 @contextmanager
@@ -31,7 +30,7 @@ def open_file(path: Path, **options: Any) -> h5py.File:
         return h5py.File(path, "r", **options)
     except OSError as error:
         # The second case: this process has the file open without a lock, and HDF5 wants no mix.
-        if error.errno not in _NO_LOCKS and "locking flag values" not in str(error):
+        if error.errno not in UNSUPPORTED and "locking flag values" not in str(error):
             raise
     return h5py.File(path, "r", locking=False, **options)
 
@@ -51,7 +50,7 @@ def _reason(path: Path, error: Exception) -> str:
     number = getattr(error, "errno", None)
     if number == errno.EAGAIN:
         return "it is locked by a program that is still writing it"
-    if number in _NO_LOCKS:
+    if number in UNSUPPORTED:
         return "its file system refuses locks; set HDF5_USE_FILE_LOCKING=FALSE"
     if number:
         return os.strerror(number)
@@ -73,8 +72,8 @@ def locate(name: str, home: Path, variable: str) -> Path | None:
             return given
         given = Path(given.name)
     listed = os.environ.get(variable, "").replace("${ORIGIN}", str(home.parent)).split(":")
-    for folder in (*filter(None, listed), home.parent, "."):
-        if (place := Path(folder, given)).exists():
+    for folder in [*map(Path, filter(None, listed)), home.parent, Path()]:
+        if (place := folder / given).exists():
             return place.absolute()
     place = home.resolve().parent / given
     return place if place.exists() else None

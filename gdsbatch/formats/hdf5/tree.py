@@ -15,6 +15,8 @@ from gdsbatch.runtime.errors import InputError
 
 # How deep groups, links and virtual datasets are followed, and how many objects are searched.
 MOST_DEPTH, MOST_NODES = 16, 1 << 16
+# A group with more members holds data, such as a dataset for each frame, and no scan's metadata.
+_LARGE_GROUP = 4096
 
 
 class _OnDemand:
@@ -54,25 +56,34 @@ class _Dataset(_OnDemand, h5py.Dataset):
             self.shape, self.ndim, self.size = shape, len(shape), math.prod(shape)
 
 
-def walk(file: h5py.File) -> dict[str, Any]:
+def walk(file: h5py.File, near: str | None = None) -> dict[str, Any]:
     """Every group and dataset by its path, following links. A broken link maps to itself.
 
-    None of them is held open, and they can be used for as long as `file` is.
+    None of them is held open, and they can be used for as long as `file` is. A file with too many
+    is refused, unless `near` is a dataset's path: then the search starts in that part of the file,
+    passes over large groups elsewhere, and stops at the limit.
     """
     nodes: dict[str, Any] = {}
-    waiting, seen = deque([""]), set()
-    while waiting:
-        parent = waiting.popleft()
+    wanted = Path("/", near or "")
+    # Each part is searched breadth first, so that an object is first met by its shortest path.
+    first, later, seen = deque([""]), deque[str](), set()
+    while first or later:
+        parent = (first or later).popleft()
         group = follow(file, parent or "/")
+        if near and len(group) > _LARGE_GROUP and not wanted.is_relative_to(parent or "/"):
+            continue
         for name in _names(group):
+            if len(nodes) == MOST_NODES:
+                if near:
+                    return nodes
+                raise InputError(f"{file.filename} has over {MOST_NODES} objects; use `dataset=`")
             path = f"{parent}/{name.decode(errors='surrogateescape')}"
             nodes[path] = node = _node(file, group, name, path)
-            if len(nodes) > MOST_NODES:
-                raise InputError(f"{file.filename} has over {MOST_NODES} objects; use `dataset=`")
             is_new = isinstance(node, _Group) and node._identity not in seen
             if is_new and parent.count("/") < MOST_DEPTH:
                 seen.add(node._identity)
-                waiting.append(path)
+                is_near = near and Path(path).parts[:2] == wanted.parts[:2]
+                (first if is_near else later).append(path)
     return nodes
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import gdsbatch
 from gdsbatch import InputError
-from gdsbatch.formats.hdf5 import open_hdf5, walk
+from gdsbatch.formats.hdf5 import open_hdf5, tree, walk
 from gdsbatch.formats.opening import open_layout
 from tests.arrays import few_open_files, keys, noise, orthogonally, stored
 
@@ -146,6 +146,22 @@ def test_walking_more_links_than_can_be_open_at_once(tmp_path):
         assert nodes["/same"].attrs["units"] == "deg"
         assert nodes["/lost"].filename == "lost.h5"
         assert (nodes["/caf\udce9"].shape, nodes["/caf\udce9"].dtype) == (None, "f4")
+
+
+def test_a_file_with_too_many_objects_is_searched_near_a_named_dataset(tmp_path, monkeypatch):
+    monkeypatch.setattr(tree, "MOST_NODES", 20)
+    monkeypatch.setattr(tree, "_LARGE_GROUP", 10)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for n in range(30):
+            file[f"frames/{n}"] = file[f"logs/{n // 6}/{n}"] = n
+        file["scan/detector/data"], file["scan/detector/image_key"] = VALUES, [0] * 6
+    with open_hdf5(tmp_path / "a.h5") as file:
+        with pytest.raises(InputError, match="over 20 objects; use `dataset=`"):
+            walk(file)
+        nodes = walk(file, near="scan/detector/data")
+        assert len(nodes) == 20
+        assert "/scan/detector/image_key" in nodes
+        assert "/frames/0" not in nodes
 
 
 def spread(folder):
