@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from gdsbatch.formats.volumes import format_for
-from gdsbatch.formats.volumes.base import Description, SliceMap
+from gdsbatch.formats.volumes.base import Description, SliceMap, unless_damaged
 from gdsbatch.runtime.cache_folder import evict_for_output, evictable_bytes
 from gdsbatch.runtime.durable import DRAFT, TEMPORARY, sync
 from gdsbatch.runtime.errors import InputError, StorageError, reported_as
 from gdsbatch.runtime.locks import Lock, Permit, revoke
 from gdsbatch.runtime.mounts import free_space, nearest_existing
+from gdsbatch.runtime.paths import user_path
 from gdsbatch.runtime.sizes import format_size
 from gdsbatch.write.journal import Journal
 
@@ -36,8 +37,8 @@ class PendingOutput:
         compress: bool = False,
         inputs: Iterable[Path] = (),
     ) -> None:
+        self.path = user_path(path, "the output").resolve()
         self._format = format_for(path, compress)
-        self.path = Path(path).resolve()
         if os.path.ismount(self.path) or Path.cwd().is_relative_to(self.path):
             raise InputError(
                 f"{self.path} is a mount point or holds the working folder, so it cannot be "
@@ -51,6 +52,8 @@ class PendingOutput:
             self._with_suffix(".replaced"),
             self._with_suffix(".workers"),
         )
+        # It has the longest name of them all.
+        user_path(self._with_suffix(".journal" + TEMPORARY), "the output's journal")
         self._lock = Lock(self._with_suffix(".lock"))
         self._overwrite = overwrite
         with reported_as(InputError, f"write {self.path}"):
@@ -63,6 +66,11 @@ class PendingOutput:
 
     def _with_suffix(self, suffix: str) -> Path:
         return self.path.with_name(self.path.name + suffix)
+
+    def notes(self) -> list[str]:
+        """What the user should know of this output, once it is taken."""
+        no_lock = f"{self.path.parent} refuses locks, so a second job could write this output too"
+        return [*self._format.notes, *([] if self._lock.is_enforced else [no_lock])]
 
     def record(self) -> dict[str, Any] | None:
         """The metadata of the finished output, if it exists and this program wrote it."""
@@ -102,7 +110,9 @@ class PendingOutput:
         if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
             raise InputError(f"cannot write {self.path}: no permission to create files in {folder}")
         held = (file.stat().st_blocks * 512 for file in _with_contents(self.partial))
-        if needed > (free := free_space(folder) + sum(held) + evictable_bytes(self.partial)):
+        with reported_as(InputError, f"write {self.path}"):
+            free = free_space(folder) + sum(held)
+        if needed > free and needed > (free := free + evictable_bytes(self.partial)):
             raise InputError(
                 f"{self.path} needs {format_size(needed)}, but its disk has only "
                 f"{format_size(free)} free"
@@ -146,7 +156,7 @@ class PendingOutput:
     def reopen(self, volume: Description, journal: Journal) -> SliceMap | None:
         """Where the slices of an existing `OUT.partial` go, or None if finished ones are gone."""
         self.check_space(volume)
-        with suppress(OSError, LookupError):
+        with reported_as(StorageError, f"read {self.partial}"), unless_damaged():
             places = self._format.places(self.partial, volume)
             done = [index for span in journal.done for index in span]
             if all(self._format.holds(level, done) for level in places.levels()):

@@ -37,6 +37,8 @@ class CheckpointingWriter:
 
     def _checkpoint_regularly(self) -> None:
         try:
+            # A new job's first save, which reading and computing need not wait for.
+            self._journal.save()
             while not self._is_ending.wait(INTERVAL):
                 if durable := self._writer.checkpoint():
                     save_progress(self._journal, self._damage, durable)

@@ -7,9 +7,13 @@ and each task's counts and warnings on the way back.
 import logging
 import math
 import os
+import queue
+import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,13 +49,17 @@ from recon.pipeline.result import result_of
 from recon.pipeline.streaming import calibrated, run_to
 from recon.prepare.calibration import UsableFrames
 from recon.prepare.damage import Tallies
-from recon.prepare.row_stream import cut
 from recon.scans.loading import FrameLoader
 from recon.settings.messages import Messages
 
 dask, distributed = lazy_module("dask"), lazy_module("distributed")
+resource_tracker = lazy_module("multiprocessing.resource_tracker")
 
 _CONNECT_SECONDS = 20
+# How often a job counts its workers, and how long it has none before it says so.
+_POLL_SECONDS, _SILENT_SECONDS = 0.5, 5.0
+# How long it waits for one: a batch system may queue them, but local ones start at once.
+_WAIT_SECONDS, _LOCAL_WAIT_SECONDS = 1800.0, 120.0
 # A task takes most of its device's memory, so a worker with several threads runs one at a time.
 _one_at_a_time = threading.Lock()
 
@@ -91,6 +99,11 @@ class _TaskResult(NamedTuple):
     route: dict[str, str]
 
 
+def is_from_storage(error: BaseException) -> bool:
+    """Whether a system call failed. That may not happen again, so it says nothing of the input."""
+    return bool(getattr(error.__cause__, "errno", None))
+
+
 def _run_task(shared: _SharedJob, slices: range) -> _TaskResult | Error:
     """The task. Our own errors are returned, so that Dask does not log them as crashes."""
     with _one_at_a_time:
@@ -100,7 +113,7 @@ def _run_task(shared: _SharedJob, slices: range) -> _TaskResult | Error:
                 pass
             return _reconstruct(shared, slices)
         except Error as error:
-            return type(error)(str(error))
+            return (StorageError if is_from_storage(error) else type(error))(str(error))
 
 
 def _reconstruct(shared: _SharedJob, slices: range) -> _TaskResult:
@@ -164,23 +177,15 @@ class Workers:
         calibration = calibrated(job, context).calibration
         choices = job.center, job.encoding.span, calibration.usable if calibration else None
         shared = _SharedJob(job.request, *choices, places, permit, self.placements)
-        size = self._task_size(job, context, sum(map(len, missing)))
-        tasks = [task for span in missing for task in cut(span, size)]
-        # The lambda hides the dataclass, which Dask would take apart to look for its own objects.
-        futures = self.client.map(
-            lambda task: _run_task(shared, task), tasks, key=f"slices-{permit.token.hex()}"
-        )
         outcomes = []
-        try:
-            with context.phase("computing"):
-                for future in distributed.as_completed(futures, loop=self.client.loop):
-                    outcomes.append(outcome := _outcome_of(future))
-                    _accept(outcome, context, journal)
-                    advance(len(outcome.slices))
-        except BaseException:
-            if self.client.status == "running":
-                self.client.cancel(futures)
-            raise
+        with (
+            context.phase("computing"),
+            closing(self._outcomes(shared, job, context, missing)) as ended,
+        ):
+            for outcome in ended:
+                outcomes.append(outcome)
+                _accept(outcome, context, journal)
+                advance(len(outcome.slices))
         rows = sum(len(job.rows_read(context.device, span)) for span in missing)
         return {
             "bytes_written": sum(each.bytes_written for each in outcomes),
@@ -188,14 +193,73 @@ class Workers:
             **{key: ", ".join(sorted({e.route[key] for e in outcomes})) for key in outcome.route},
         }
 
-    def _task_size(self, job: Job, context: Context, total: int) -> int:
+    def _outcomes(
+        self, shared: _SharedJob, job: Job, context: Context, missing: list[range]
+    ) -> Generator[_TaskResult, None, None]:
+        """Run the tasks. Each is cut only when it is nearly due, since workers come and go."""
+        waiting, total, running = deque(missing), sum(map(len, missing)), set[Any]()
+        ended, patience = queue.SimpleQueue[Any](), _Patience(context, bool(self.placements))
+        try:
+            while waiting or running:
+                present, expected = self._count()
+                patience.check(present)
+                size = self._task_size(job, context, total, expected)
+                while waiting and len(running) < 2 * expected:
+                    span = waiting.popleft()
+                    if span[size:]:
+                        waiting.appendleft(span[size:])
+                    running.add(future := self._submit(shared, span[:size]))
+                    future.add_done_callback(ended.put)
+                with suppress(queue.Empty):
+                    running.remove(future := ended.get(timeout=_POLL_SECONDS))
+                    yield _outcome_of(future)
+        finally:
+            if running and self.client.status == "running":
+                self.client.cancel(list(running))
+
+    def _submit(self, shared: _SharedJob, slices: range) -> Any:
+        key = f"slices-{shared.permit.token.hex()}", slices.start
+        # The lambda hides the dataclass, which Dask would take apart to look for its own objects.
+        return self.client.submit(lambda: _run_task(shared, slices), key=key)
+
+    def _count(self) -> tuple[int, int]:
+        """The workers that are there, and those to plan for, which may still be in a queue."""
+        with reported_as(Error, "reach the cluster's scheduler", Exception):
+            present = len(self.client.nthreads())
+        return present, max(present, len(getattr(self.client.cluster, "plan", ())), 2)
+
+    def _task_size(self, job: Job, context: Context, total: int, workers: int) -> int:
         # Where neighbouring tasks read some of the same rows, they are fewer and larger.
         each, largest = (8, 2048 * MIB) if job.geometry.slices_are_rows else (3, 8192 * MIB)
-        workers = max(len(self.placements) or len(self.client.nthreads()), 2)
         size = min(total / (workers * each), largest / 4 / math.prod(job.shape[1:]))
         # Whole slabs are the most efficient, if there are enough of them for every worker.
         slab = job.algorithm(context.device).tile_depth
         return round_up(math.ceil(size), slab if total >= 4 * workers * slab else 2)
+
+
+class _Patience:
+    """Says when a job has no worker, and ends it if none comes."""
+
+    def __init__(self, context: Context, is_local: bool) -> None:
+        self._show = None if is_local else context.messages.show
+        self._since, self._has_said = time.monotonic(), False
+        text = os.environ.get("GDSBATCH_WORKER_WAIT", "").strip()
+        with reported_as(InputError, "read GDSBATCH_WORKER_WAIT as seconds", ValueError):
+            self._most = float(text or (_LOCAL_WAIT_SECONDS if is_local else _WAIT_SECONDS))
+
+    def check(self, workers: int) -> None:
+        if workers:
+            self._since, self._has_said = time.monotonic(), False
+        elif (waited := time.monotonic() - self._since) > self._most:
+            raise Error(
+                f"the cluster has had no worker for {self._most:g} s (GDSBATCH_WORKER_WAIT). They "
+                "may have failed to start, be in a queue, or have used up their walltime, which "
+                "dask-jobqueue sets to 30 minutes. Run the job again to continue"
+            )
+        elif waited > _SILENT_SECONDS and self._show and not self._has_said:
+            # It is shown but not kept, since it casts no doubt on the image.
+            self._show(f"the cluster has no worker; waiting up to {self._most:g} s for one")
+            self._has_said = True
 
 
 def _outcome_of(future: Any) -> _TaskResult:
@@ -257,6 +321,7 @@ def _local_cluster(count: int, stack: ExitStack) -> Any:
         "distributed.worker.profile.enabled": False,
     }
     stack.enter_context(dask.config.set(settings))
+    _start_quiet_tracker()
     cluster = distributed.LocalCluster(
         n_workers=0,
         threads_per_worker=1,
@@ -269,6 +334,19 @@ def _local_cluster(count: int, stack: ExitStack) -> Any:
     )
     stack.enter_context(cluster).scale(count)
     return cluster
+
+
+def _start_quiet_tracker() -> None:
+    """A command that is stopped exits at once, and leaves Dask's semaphores to Python's tracker.
+
+    That process removes them, as it should, but would also warn of a leak.
+    """
+    options = sys.warnoptions.copy()
+    sys.warnoptions.append("ignore:resource_tracker")
+    try:
+        resource_tracker.ensure_running()
+    finally:
+        sys.warnoptions[:] = options
 
 
 def _placements(count: int, device: str) -> dict[int, _Placement]:

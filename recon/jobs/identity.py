@@ -1,4 +1,4 @@
-"""What makes two runs one job: their inputs, and the options that shape the image."""
+"""What makes two runs one job: their inputs, their options, and the revisions of their methods."""
 
 import functools
 import inspect
@@ -6,25 +6,41 @@ import json
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gdsbatch import to_numpy
 from gdsbatch.toolkit import device_of
 from recon.pipeline.request import JobRequest
+from recon.prepare.revisions import revisions_of
 from recon.prepare.steps import Step
 from recon.scans.stacks import Stack
 from recon.settings.options import Options, flag
 
 # These are compared by the frames, angles or slices they select, which can be written in many ways.
 _RESOLVED = ("flats", "flats_after", "darks", "angles", "endpoint", "angle_unit", "slices", "rows")
+_REVISIONS = "revisions"
+
+
+class Differences(NamedTuple):
+    """How a stored job differs from the one that is asked for, in words."""
+
+    # Options and inputs.
+    changes: list[str]
+    # The corrected methods and readers that only one of the two has.
+    corrections: list[str]
+
+    @property
+    def corrected(self) -> str:
+        return f"by a version that differs in a correction ({'; '.join(self.corrections)})"
 
 
 def identity(request: JobRequest) -> dict[str, Any]:
     """The job's inputs and options, under the names that users know. Journals store it.
 
     Options at their default are left out, so that a later version with more options still matches.
+    Likewise it has the revisions of only those corrected methods and readers that the job uses.
     """
     selection, defaults = request.selection, Options().record()
     parts = {
@@ -40,11 +56,15 @@ def identity(request: JobRequest) -> dict[str, Any]:
         "the input's darks": _frames(selection.darks),
     }
     parts |= {f"step {number}": _step(step) for number, step in enumerate(request.steps)}
+    if revisions := selection.scan._revisions | revisions_of(selection):
+        parts[_REVISIONS] = revisions
     return json.loads(json.dumps(parts))
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any], center: float) -> list[str]:
-    """How two identities differ. Giving the `center` that the old run found is no difference."""
+def differences(
+    old: Mapping[str, Any], new: Mapping[str, Any], center: float, request: JobRequest
+) -> Differences:
+    """`new` is the identity of `request`. Giving the `center` that `old` found is no difference."""
     defaults = {flag(name): value for name, value in Options().record().items()}
     keywords = {flag(name): f"`{name}=`" for name in Options().record()}
 
@@ -52,11 +72,26 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], center: float) -
         value = parts.get(name, defaults.get(name))
         return "not given" if value is None else value
 
-    return [
-        f"{keywords.get(name, name)} was {shown(old, name)}, and is now {shown(new, name)}"
-        for name in dict.fromkeys([*old, *new])
-        if old.get(name) != new.get(name) and (name, new.get(name)) != ("--center", center)
+    changed = [
+        name
+        for name in _unequal(old, new)
+        if name != _REVISIONS and (name, new.get(name)) != ("--center", center)
     ]
+    before, now = old.get(_REVISIONS, {}), new.get(_REVISIONS, {})
+    # With other options, a method may simply be no longer in use.
+    corrections = [name for name in _unequal(before, now) if name in now or not changed]
+    if request.selection.scan._revisions.keys() & corrections:
+        # A corrected reader finds other frames or angles in the same files.
+        changed = [name for name in changed if not name.startswith("the ")]
+    changes = [
+        f"{keywords.get(name, name)} was {shown(old, name)}, and is now {shown(new, name)}"
+        for name in changed
+    ]
+    return Differences(changes, corrections)
+
+
+def _unequal(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**old, **new} if old.get(name) != new.get(name)]
 
 
 def _digest(parts: Iterable[Any]) -> str:
@@ -104,11 +139,22 @@ def _step(step: Step) -> str:
 
 
 def _plain(values: Iterable[Any]) -> Iterable[Any]:
-    """Lists and dictionaries are left out, since steps often collect their own results in them."""
+    """Lists and dictionaries are left to `step_state`: steps often collect results in them."""
     for value in values:
         if isinstance(value, tuple):
             yield from _plain(value)
         elif isinstance(value, str | int | float | np.generic):
             yield str(value)
-        elif device_of(value).is_gpu or (isinstance(value, np.ndarray) and value.dtype != object):
+        elif is_array(value):
             yield value
+
+
+def is_in_identity(value: Any) -> bool:
+    """Whether a job's identity has all of this value, if a step refers to it."""
+    if isinstance(value, tuple):
+        return all(map(is_in_identity, value))
+    return value is None or bool(list(_plain([value])))
+
+
+def is_array(value: Any) -> bool:
+    return device_of(value).is_gpu or (isinstance(value, np.ndarray) and value.dtype != object)

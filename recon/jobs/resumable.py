@@ -1,15 +1,16 @@
 """A reconstruction to disk: begun or resumed, written, and published."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from gdsbatch import Error, InputError, StorageError
-from gdsbatch.toolkit import Description, Journal, PendingOutput, SliceMap, reported_as
+from gdsbatch.toolkit import Array, Description, Journal, PendingOutput, SliceMap, reported_as
 from recon.jobs.checkpoints import CheckpointingWriter, save_progress
-from recon.jobs.cluster import Workers
-from recon.jobs.identity import differences, identity
+from recon.jobs.cluster import Workers, is_from_storage
+from recon.jobs.identity import Differences, differences, identity
+from recon.jobs.step_state import doubt_about, state_of
 from recon.pipeline.checks import InputChangedError, check_finished, check_route
 from recon.pipeline.context import Context
 from recon.pipeline.job import Job
@@ -35,7 +36,8 @@ class Computed(NamedTuple):
 class ResumableRun:
     """Call `compute`, and pass what it returns to `finish`, in any thread.
 
-    With `workers`, they compute and write the slices.
+    With `workers`, they compute and write the slices. Otherwise `watch(first, slices)` is shown
+    them on their way to the disk.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class ResumableRun:
         context: Context,
         path: str | os.PathLike[str],
         workers: Workers | None = None,
+        watch: Callable[[int, Array], None] | None = None,
     ) -> None:
         self.request, self.context, self._workers = request, context, workers
         options, inputs = request.options, [file.path for file in request.selection.files]
@@ -51,20 +54,25 @@ class ResumableRun:
             path, overwrite=options.overwrite, compress=options.compress, inputs=inputs
         )
         self._identity = identity(request)
-        self._journal = Journal(self.output.journal_path, {"job": self._identity})
+        self._step_states = [state_of(step) for step in request.steps]
+        state = {"job": self._identity, "steps": self._step_states}
+        self._journal = Journal(self.output.journal_path, state)
+        self._watch = watch
         self._writer: CheckpointingWriter | None = None
         self._has_created_partial = False
 
-    def differences_from_output(self) -> list[str] | None:
+    def differences_from_output(self) -> Differences | None:
         """How the published output's job differs from this one; None if there is no such output."""
         if not (old := self.output.record()) or "job" not in old:
             return None
-        return differences(old["job"], self._identity, old["center"])
+        return differences(old["job"], self._identity, old["center"], self.request)
 
     def compute(self) -> Computed:
         request, context, output = self.request, self.context, self.output
         if not request.options.dry_run:
             output.take()
+        for note in output.notes():
+            context.messages.note(note)
         with context.device.computing(), self._keeping_finished_slices():
             is_resumed = not request.options.restart and self._adopt_journal()
             is_published = is_resumed and self._is_published(self._journal)
@@ -91,19 +99,40 @@ class ResumableRun:
                 f"{journal.path} belongs to a partial that has gone, so the job is begun again"
             )
             return False
-        changes = differences(state.get("job", {}), self._identity, state.get("center", 0))
-        if changes and is_published:
+        old = state.get("job", {})
+        found = differences(old, self._identity, state.get("center", 0), self.request)
+        if any(found) and is_published:
             return False
-        if changes:
+        if found.corrections and not found.changes:
             raise InputError(
-                f"{self.output.partial} was begun as another job: {'; '.join(changes)}. "
-                "Run it as before to finish it, or discard it with `restart=True`"
+                f"{self.output.partial} was begun {found.corrected}, so its slices would not "
+                "match the rest. Discard them with `restart=True`"
+            )
+        if found.changes:
+            way_out = (
+                f"It was also begun {found.corrected}, so"
+                if found.corrections
+                else "Run it as before to finish it, or"
+            )
+            raise InputError(
+                f"{self.output.partial} was begun as another job: {'; '.join(found.changes)}. "
+                f"{way_out} discard it with `restart=True`"
             )
         self._journal = journal
         self.context.damage.merge(state.get("findings", {}))
         for warning in state.get("warnings", ()):
             self.context.messages.warn(warning)
         return True
+
+    def _warn_of_changed_steps(self) -> None:
+        state, steps = self._journal.state, self.request.steps
+        # Release 0.1.0 stored none.
+        states = state.get("steps") or [{}] * len(steps)
+        for step, old, new in zip(steps, states, self._step_states, strict=True):
+            if (doubt := doubt_about(step, old, new)) and doubt not in state["warnings"]:
+                self.context.messages.warn(doubt)
+                # The volume stays in doubt even if the step is changed back for a later run.
+                state["warnings"].append(doubt)
 
     def _resolve(self) -> Job:
         state, warnings = self._journal.state, self.context.messages.warnings
@@ -121,6 +150,10 @@ class ResumableRun:
         if is_resumed and not places:
             self.context.messages.note(f"{output.partial} has lost files, so it is begun again")
             journal.done = []
+        if journal.done:
+            self._warn_of_changed_steps()
+        else:
+            journal.state["steps"] = self._step_states
         facts = {"slices_resumed": journal.slices_done}
         missing = [job.slices[span.start : span.stop] for span in journal.missing(len(job.slices))]
         if missing and (is_dry or not self._workers):
@@ -134,10 +167,7 @@ class ResumableRun:
 
     def _create(self, volume: Description) -> SliceMap:
         self._has_created_partial = True
-        places = self.output.create(volume)
-        with self.context.phase("journal"):
-            self._journal.save()
-        return places
+        return self.output.create(volume)
 
     def _write(
         self, job: Job, plan: Plan | None, places: SliceMap, missing: list[range]
@@ -146,14 +176,22 @@ class ResumableRun:
         with progress(len(job.slices), job.request.options.quiet, journal.slices_done) as advance:
             if plan:
                 self._writer = CheckpointingWriter(places, journal, context, plan.write_staging)
-                run_to(self._writer.write, job, plan, context, advance)
+                run_to(self._deliver, job, plan, context, advance)
             elif missing and self._workers:
+                with context.phase("journal"):
+                    journal.save()
                 permit = self.output.permit()
                 return self._workers.run(job, context, missing, places, permit, journal, advance)
             else:
                 # Nothing is left to compute, but the warnings about the flats are still due.
                 calibrated(job, context)
         return {}
+
+    def _deliver(self, first: int, slices: Array) -> None:
+        assert self._writer
+        if self._watch:
+            self._watch(first, slices)
+        self._writer.write(first, slices)
 
     def finish(self, computed: Computed) -> Result:
         (job, plan, facts, must_publish), context, output = computed, self.context, self.output
@@ -165,13 +203,14 @@ class ResumableRun:
                     raise StorageError(f"slice {lost[0].start} of {output.path} is not durable")
             if not is_dry:
                 check_finished(job, context)
-        if must_publish:
-            with context.phase("writing"):
-                output.publish(self._description(job) if context.damage.total("clipped") else None)
-        elif not is_dry:
-            with self._keeping_finished_slices(), reported_as(StorageError, f"tidy {output.path}"):
-                output.tidy()
-            output.release()
+            if must_publish:
+                amended = self._description(job) if context.damage.total("clipped") else None
+                with context.phase("writing"):
+                    output.publish(amended)
+            elif not is_dry:
+                with reported_as(StorageError, f"tidy {output.path}"):
+                    output.tidy()
+                output.release()
         return result_of(job, plan, context, output.path, **facts)
 
     def _save_durable_slices(self) -> dict[str, int]:
@@ -192,11 +231,29 @@ class ResumableRun:
             if self._writer:
                 with suppress(Error):
                     self._save_durable_slices()
-            is_worthless = isinstance(error, InputError) or not self._journal.done
-            if (self._has_created_partial and is_worthless) or isinstance(error, InputChangedError):
+            if self._is_worthless_after(error):
                 self.output.discard()
+            if not isinstance(error, Exception) and not self.request.options.dry_run:
+                error.add_note(self._how_to_continue())
             self.output.release()
             raise
+
+    def _is_worthless_after(self, error: BaseException) -> bool:
+        if isinstance(error, InputChangedError):
+            # A file that is only missing may come back, and the next run will compare it.
+            return all(os.path.exists(file.path) for file in self.request.selection.files)
+        is_refused = isinstance(error, InputError) and not is_from_storage(error)
+        return self._has_created_partial and (is_refused or not self._journal.done)
+
+    def _how_to_continue(self) -> str:
+        path, done = self.output.path, self._journal.slices_done
+        if not done:
+            return f"This run had not yet finished a slice of {path}"
+        again = "again without `restart=True`" if self.request.options.restart else "again"
+        return (
+            f"The finished work is kept: {done} of the {len(self.request.slices)} slices of "
+            f"{path}. Run the job {again} to continue"
+        )
 
     def _description(self, job: Job) -> Description:
         geometry, (ys, xs) = job.geometry, job.geometry.grid.region

@@ -22,7 +22,7 @@ def shrink(image: Array, most: int) -> np.ndarray:
     down, across = (min(factor, n) for n in image.shape)
     height, width = image.shape[0] // down, image.shape[1] // across
     squares = image[: height * down, : width * across].reshape(height, down, width, across)
-    return to_numpy(squares.mean(axis=3, dtype=np.float32).mean(axis=1))
+    return to_numpy(squares.mean(axis=1, dtype=np.float32).mean(axis=2))
 
 
 def grey_picture(values: np.ndarray, low: float, high: float) -> Image.Image:
@@ -43,13 +43,31 @@ def as_png(picture: Image.Image) -> bytes:
     return encoded.getvalue()
 
 
-def save_thumbnail(volume: Path, slices: range, device: Device, path: Path) -> None:
-    """The middle slice of a published volume."""
-    middle = len(slices) // 2
-    alone = volume / slice_names(slices[middle], 1)[0]
-    with gdsbatch.open(
-        alone if alone.exists() else volume, device=str(device), engine="posix"
-    ) as array:
-        small = shrink(to_numpy(array[middle] if array.ndim == 3 else array[...]), TILE)
-    with reported_as(StorageError, f"write {path}"):
-        path.write_bytes(as_png(grey_picture(small, *grey_window([small]))))
+class Thumbnail:
+    """A picture of the middle one of these slices of a volume."""
+
+    def __init__(self, slices: range) -> None:
+        self._slices, self._middle = slices, len(slices) // 2
+        self._image: np.ndarray | None = None
+
+    def watch(self, first: int, slices: Array) -> None:
+        """Keep the middle slice as it is written, which spares reading it back."""
+        if first <= self._middle < first + len(slices):
+            self._image = to_numpy(slices[self._middle - first]).copy()
+
+    def save(self, path: Path, volume: Path, device: Device) -> None:
+        small = shrink(self._read(volume, device) if self._image is None else self._image, TILE)
+        with reported_as(StorageError, f"write {path}"):
+            try:
+                path.write_bytes(as_png(grey_picture(small, *grey_window([small]))))
+            except OSError:
+                # A later batch would take a part of a picture for a whole one.
+                path.unlink(missing_ok=True)
+                raise
+
+    def _read(self, volume: Path, device: Device) -> np.ndarray:
+        alone = volume / slice_names(self._slices[self._middle], 1)[0]
+        with gdsbatch.open(
+            alone if alone.exists() else volume, device=str(device), engine="posix"
+        ) as array:
+            return to_numpy(array[self._middle] if array.ndim == 3 else array[...])

@@ -1,10 +1,12 @@
 """What the output formats have in common."""
 
+import errno
 import functools
 import json
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +17,8 @@ from gdsbatch.runtime.errors import InputError
 from gdsbatch.version import __version__
 
 FORMAT_VERSION = 1
+# These say that a file is absent or is not what was expected. Others say only that a call failed.
+_ABOUT_THE_FILE = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL)
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ class Format(Protocol):
     """An output format: one file, or a folder if `is_folder`. `path` is `OUT` or `OUT.partial`."""
 
     is_folder: bool = False
+    # What whoever chooses this format should be told.
+    notes: tuple[str, ...] = ()
 
     def space(self, volume: Description) -> int:
         """The bytes that the output will take. Refuses a volume that the format cannot hold."""
@@ -108,6 +114,19 @@ class Format(Protocol):
     def own_names(self, record: dict[str, Any] | None) -> set[str]:
         """The relative paths that this program writes in a folder with this record."""
         return set()
+
+
+@contextmanager
+def unless_damaged() -> Iterator[None]:
+    """Leave the `with` block if a file is absent or not whole, but raise if the storage fails.
+
+    The difference matters, since a partial output that is not whole is begun again.
+    """
+    try:
+        yield
+    except Exception as error:  # Each library raises many kinds for a damaged file.
+        if isinstance(error, OSError) and error.errno not in _ABOUT_THE_FILE:
+            raise
 
 
 def padded_record(volume: Description, size: int | None = None) -> bytes:

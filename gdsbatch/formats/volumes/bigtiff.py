@@ -1,5 +1,6 @@
 """One BigTIFF with contiguous pages. Its OME-XML gives viewers the voxel size."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from gdsbatch.formats.volumes.base import (
     one_slot,
     own_record,
     padded_record,
+    unless_damaged,
 )
 from gdsbatch.formats.volumes.tiff_folder import page_options
 from gdsbatch.runtime.durable import reserve, write_at
@@ -34,11 +36,14 @@ class BigTiffFormat(Format):
                 metadata |= {f"PhysicalSize{axis}": voxel * 1000, f"PhysicalSize{axis}Unit": "µm"}
         # OME has no name for the other types, so tifffile's own description holds their metadata.
         is_ome = volume.dtype.name not in ("float16", "int64", "uint64")
+        options = page_options(volume) | {"metadata": metadata}
+        if not is_ome:
+            # Left to write it, tifffile would take a last axis of 1 for the samples of a pixel.
+            description = json.dumps({"shape": volume.shape, **metadata})
+            options |= {"metadata": None, "description": description}
         with tifffile.TiffWriter(path, bigtiff=True, ome=is_ome) as writer:
             tags = [(_RECORD_TAG, "s", 0, padded_record(volume), True)]
-            writer.write(
-                shape=volume.shape, metadata=metadata, extratags=tags, **page_options(volume)
-            )
+            writer.write(shape=volume.shape, extratags=tags, **options)
         reserve(path, path.stat().st_size)
 
     def places(self, path: Path, volume: Description) -> SliceMap:
@@ -50,11 +55,9 @@ class BigTiffFormat(Format):
         return one_slot(path, volume, first)
 
     def read_record(self, path: Path) -> dict[str, Any] | None:
-        try:
-            with tifffile.TiffFile(path) as file:
-                return own_record(file.pages.first.tags[_RECORD_TAG].value)
-        except Exception:  # tifffile raises many kinds for a file that is not whole.
-            return None
+        with unless_damaged(), tifffile.TiffFile(path) as file:
+            return own_record(file.pages.first.tags[_RECORD_TAG].value)
+        return None
 
     def amend(self, path: Path, volume: Description) -> None:
         with tifffile.TiffFile(path) as file:

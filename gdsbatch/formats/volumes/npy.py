@@ -14,6 +14,7 @@ from gdsbatch.formats.volumes.base import (
     one_slot,
     own_record,
     padded_record,
+    unless_damaged,
 )
 from gdsbatch.runtime.durable import reserve, write_at
 from gdsbatch.runtime.sizes import BLOCK, MIB
@@ -39,14 +40,12 @@ class NpyFormat(Format):
         return one_slot(path, volume, BLOCK)
 
     def read_record(self, path: Path) -> dict[str, Any] | None:
-        try:
-            with path.open("rb") as file:
-                np.lib.format.read_magic(file)
-                shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-                file.seek(math.prod(shape) * dtype.itemsize, 1)
-                return own_record(file.read(16 * MIB))
-        except Exception:  # NumPy raises many kinds for a header that is not one.
-            return None
+        with unless_damaged(), path.open("rb") as file:
+            np.lib.format.read_magic(file)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            file.seek(math.prod(shape) * dtype.itemsize, 1)
+            return own_record(file.read(16 * MIB))
+        return None
 
     def amend(self, path: Path, volume: Description) -> None:
         end = _end_of_array(volume)

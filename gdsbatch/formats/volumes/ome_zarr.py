@@ -17,6 +17,7 @@ from gdsbatch.formats.volumes.base import (
     check_is_image_stack,
     file_per_slice,
     own_record,
+    unless_damaged,
 )
 from gdsbatch.runtime.durable import TEMPORARY, reserve, sync, write_whole
 from gdsbatch.runtime.errors import InputError
@@ -58,6 +59,9 @@ def _multiscales(volume: Description) -> list[dict[str, Any]]:
 
 class OmeZarrFormat(Format):
     is_folder, is_compressed = True, False
+    notes = (
+        "this is Zarr 3, which Fiji does not open; for Fiji, write a .tif or a folder of TIFFs",
+    )
 
     def space(self, volume: Description) -> int:
         check_is_image_stack(volume, "an OME-Zarr")
@@ -96,8 +100,9 @@ class OmeZarrFormat(Format):
         return places
 
     def read_record(self, path: Path) -> dict[str, Any] | None:
-        file = path / _METADATA
-        return own_record(file.read_bytes(), "attributes", "gdsbatch") if file.is_file() else None
+        with unless_damaged():
+            return own_record((path / _METADATA).read_bytes(), "attributes", "gdsbatch")
+        return None
 
     def amend(self, path: Path, volume: Description) -> None:
         ome = {"version": "0.5", "multiscales": _multiscales(volume)}

@@ -14,6 +14,7 @@ from gdsbatch.formats.volumes.base import (
     check_is_image_stack,
     file_per_slice,
     own_record,
+    unless_damaged,
 )
 from gdsbatch.runtime.durable import TEMPORARY, reserve, write_whole
 from gdsbatch.runtime.sizes import BLOCK, MIB, round_up
@@ -71,7 +72,9 @@ class TiffFolderFormat(Format):
         return file_per_slice(paths, volume.shape, volume.dtype, _header(volume))
 
     def read_record(self, path: Path) -> dict[str, Any] | None:
-        return own_record((path / RECORD).read_bytes()) if (path / RECORD).is_file() else None
+        with unless_damaged():
+            return own_record((path / RECORD).read_bytes())
+        return None
 
     def amend(self, path: Path, volume: Description) -> None:
         write_whole(path / RECORD, json.dumps(volume.record(), indent=2).encode() + b"\n")

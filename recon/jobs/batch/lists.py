@@ -31,9 +31,9 @@ def entries_named(names: Sequence[str], folder: Path = Path()) -> list[BatchItem
     """A pattern is many scans, unless it is for a series of TIFFs."""
     entries = []
     for path in (folder / os.path.expanduser(name) for name in names):
-        if path.is_dir() or not is_series(path):
+        if os.path.isdir(path) or not is_series(path):
             whole = Path(os.path.abspath(path))
-            is_plain_folder = path.is_dir() and path.suffix != ".zarr"
+            is_plain_folder = os.path.isdir(path) and path.suffix != ".zarr"
             entries.append(BatchItem(path, whole.name if is_plain_folder else whole.stem, {}))
         elif path.suffix.lower() in TIFF_SUFFIXES:
             stem = re.sub(r"[*?]|\[.*?\]", "", path.stem).strip("_-. ")
