@@ -231,9 +231,10 @@ class ResumableRun:
             if self._writer:
                 with suppress(Error):
                     self._save_durable_slices()
-            if self._is_worthless_after(error):
+            if is_worthless := self._is_worthless_after(error):
                 self.output.discard()
-            if not isinstance(error, Exception) and not self.request.options.dry_run:
+            is_kept = self._journal.done and not (is_worthless or isinstance(error, InputError))
+            if is_kept or not (isinstance(error, Exception) or self.request.options.dry_run):
                 error.add_note(self._how_to_continue())
             self.output.release()
             raise
@@ -248,7 +249,10 @@ class ResumableRun:
     def _how_to_continue(self) -> str:
         path, done = self.output.path, self._journal.slices_done
         if not done:
-            return f"This run had not yet finished a slice of {path}"
+            return (
+                f"This run had finished no slice of {path} yet. Finished ones are always kept, "
+                "and running a job again continues it"
+            )
         again = "again without `restart=True`" if self.request.options.restart else "again"
         return (
             f"The finished work is kept: {done} of the {len(self.request.slices)} slices of "

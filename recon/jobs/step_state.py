@@ -11,8 +11,10 @@ import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
+
+import numpy as np
 
 from gdsbatch import to_numpy
 from gdsbatch.toolkit import MIB
@@ -149,6 +151,10 @@ def _is_library(value: Any) -> bool:
         return _is_installed(value.__name__)
     if isinstance(value, FunctionType):
         return not value.__closure__ and _is_installed(value.__globals__.get("__name__"))
+    if isinstance(value, BuiltinFunctionType):
+        return inspect.ismodule(value.__self__)
+    if isinstance(value, np.ufunc | type(np.clip)):
+        return True
     return isinstance(value, type) and _is_installed(value.__module__)
 
 

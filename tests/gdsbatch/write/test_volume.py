@@ -54,6 +54,24 @@ def test_any_slice_size_gives_a_valid_file(tmp_path, route, name, shape, dtype, 
     assert os.listdir(tmp_path) == [name]
 
 
+@pytest.mark.parametrize("name", ["out.tif", "out"])
+@pytest.mark.parametrize("dtype", ["f2", "i8", "f4"])
+@pytest.mark.parametrize("shape", [(5, 7, 1), (5, 1, 1), (5, 1, 7), (2, 5, 3), (3, 5, 4)])
+def test_a_short_axis_is_not_taken_for_colours(tmp_path, name, dtype, shape):
+    write(tmp_path / name, values := noise(shape, dtype))
+    if name == "out.tif":
+        with tifffile.TiffFile(tmp_path / name) as file:
+            assert [page.shape for page in file.pages] == [shape[1:]] * shape[0]
+    np.testing.assert_array_equal(read_volume(tmp_path / name).reshape(shape), values, strict=True)
+
+
+@pytest.mark.parametrize("dataset", ["", "/", "a/", "a/./b", "a\0b", "\udcb5", None])
+def test_a_name_that_hdf5_cannot_give_a_dataset_is_refused(tmp_path, dataset):
+    with pytest.raises(InputError, match="not a name"):
+        write(tmp_path / "a.h5", noise((2, 3, 4)), dataset=dataset)
+    assert not os.listdir(tmp_path)
+
+
 @every_format
 def test_sources_are_converted_broadcast_and_snapshotted(tmp_path, device, name):
     expected, source = noise((6, 50, 90)), noise((6, 50, 90)).astype(">f8")

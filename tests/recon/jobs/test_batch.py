@@ -10,9 +10,14 @@ from PIL import Image
 import recon
 from gdsbatch import InputError
 from gdsbatch.runtime.errors import as_flags
+from gdsbatch.runtime.sizes import parse_size
+from recon.jobs import identity
+from recon.jobs.batch import report
 from recon.jobs.batch.lists import entries_named, read_list
 from recon.jobs.batch.runner import Batch
-from tests.commands import refusal
+from recon.jobs.resumable import ResumableRun
+from tests.commands import limit_named_by, refusal
+from tests.events import wait_until
 from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, write_scan
 
 CENTERS = {"a": 31.5, "b é": 33.25, "=c+1": 34.0}
@@ -78,6 +83,82 @@ def test_the_next_scan_is_read_while_this_one_is_written(scans, tmp_path, gated)
     gated.holds = holds
     assert batch(scans, tmp_path / "out", device="cpu", engine="posix")[0] == ["done"] * 3
     assert overlapped.is_set()
+
+
+def test_a_volume_from_before_a_correction_is_kept_with_a_warning(scans, tmp_path, monkeypatch):
+    out, options = tmp_path / "out", {"slices": slice(0, 1), "center": 32}
+    batch(scans, out, **options)
+    monkeypatch.setattr(identity, "revisions_of", lambda _: {"the edges are mended": 1})
+    statuses, _ = batch(scans, out, **options)
+    assert statuses == ["skipped"] * 3
+    for row in json.loads((out / "report.json").read_text())["scans"]:
+        (warning,) = row["result"]["warnings"]
+        assert "the edges are mended" in warning and "--overwrite" in warning
+    assert batch(scans, out, **options, strict=True)[0] == ["failed"] * 3
+    assert batch(scans, out, **options, overwrite=True)[0] == ["done"] * 3
+    statuses, jobs = batch(scans, out, **options, overwrite=True)
+    assert (statuses, jobs.rows[0].result["warnings"]) == (["skipped"] * 3, [])
+
+
+def test_the_limit_that_serves_one_scan_serves_a_batch(scans, tmp_path, monkeypatch):
+    options = {"center": 32, "device": "cpu"}
+    with pytest.raises(InputError) as refused:
+        recon.reconstruct(scans / "a.h5", tmp_path / "a.h5", memory_limit="200KiB", **options)
+    limit = parse_size(limit_named_by(refused.value))
+    # Each scan is still being finished when the next one needs the memory.
+    finish, wait, is_waited_for = ResumableRun.finish, Batch._wait, threading.Event()
+
+    def slow_finish(run, computed):
+        is_waited_for.wait()
+        is_waited_for.clear()
+        return finish(run, computed)
+
+    def tell_and_wait(jobs):
+        if jobs._finishing and not jobs._finishing.done():
+            is_waited_for.set()
+        wait(jobs)
+
+    monkeypatch.setattr(ResumableRun, "finish", slow_finish)
+    monkeypatch.setattr(Batch, "_wait", tell_and_wait)
+    assert batch(scans, tmp_path / "out", memory_limit=limit, **options)[0] == ["done"] * 3
+
+
+def test_the_report_is_saved_at_once_but_not_for_every_scan(tmp_path, monkeypatch):
+    saved, save = [], report.write_whole
+    monkeypatch.setattr(report, "_LEAST_REST", 3600)
+    monkeypatch.setattr(report, "write_whole", lambda *a: (save(*a), saved.append(a[1])))
+    entries = entries_named([f"{tmp_path}/absent-{n}.h5" for n in range(40)])
+
+    def say(line):
+        if "absent-20" in line:
+            wait_until(lambda: saved)
+        if "absent-30" in line:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Batch(entries, tmp_path / "out", ".h5", {}, say).run()
+    assert len(saved) == 2
+    rows = json.loads((tmp_path / "out/report.json").read_text())["scans"]
+    assert [row["status"] for row in rows] == ["failed"] * 31 + ["waiting"] * 9
+
+
+def test_an_impossible_name_fails_only_its_own_scan(scans, tmp_path, command):
+    (scans / "loop.h5").symlink_to("loop.h5")
+    latin = (scans / "a.h5").rename(scans / os.fsdecode(b"5\xb5m.h5"))
+    names = scans / "loop.h5", scans / ("y" * 300 + ".h5"), latin
+    done = command("recon", "batch", *names, "-o", tmp_path / "out", "--center", 31.5, "--json")
+    rows = json.loads(done.stdout)["scans"]
+    assert [row["status"] for row in rows] == ["failed", "failed", "done"]
+    assert not any("Error" in row["error"] for row in rows[:2])
+
+
+def test_a_thumbnail_from_memory_is_the_one_from_the_volume(scans, tmp_path):
+    options = {"center": 32, "slices": slice(1, 6), "dtype": "uint16"}
+    batch(scans, tmp_path / "out", "", **options)
+    first = (tmp_path / "out/a.png").read_bytes()
+    (tmp_path / "out/a.png").unlink()
+    assert batch(scans, tmp_path / "out", "", **options)[0] == ["skipped"] * 3
+    assert (tmp_path / "out/a.png").read_bytes() == first
 
 
 def test_a_dry_run_gives_the_space_and_writes_nothing(scans, tmp_path, command):

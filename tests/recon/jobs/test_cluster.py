@@ -16,13 +16,14 @@ import pytest
 from distributed import Client, LocalCluster
 
 import recon
-from gdsbatch import InputError, StorageError
+from gdsbatch import Error, InputError, StorageError
 from gdsbatch.formats.volumes.base import Description
 from gdsbatch.runtime.device import CPU
 from gdsbatch.write import publishing as output
 from gdsbatch.write.writers import attach
 from gdsbatch.write.writers.base import Share
 from recon import Step
+from recon.jobs import cluster
 from recon.jobs.cluster import connected
 from tests.events import wait_until
 from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, run, write_scan
@@ -122,6 +123,46 @@ def test_what_workers_began_one_process_ends(scan, expected, client, tmp_path):
     result = recon.reconstruct(scan, tmp_path / "out.npy", steps=[Step(fail)], **OPTIONS)
     assert 0 < result.slices_resumed < 61
     assert relative_error(read_volume(tmp_path / "out.npy"), expected) < 1e-5
+
+
+@pytest.fixture
+def queued(children):
+    """A client whose cluster has no worker yet, as when Slurm has not started them."""
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with (
+        dask.config.set({"distributed.worker.multiprocessing-method": children.get_start_method()}),
+        LocalCluster(n_workers=0, silence_logs=logging.CRITICAL, **settings) as empty,
+        Client(empty.scheduler_address, set_as_default=False) as client,
+    ):
+        yield client, empty
+
+
+def test_a_job_with_no_worker_says_so_and_ends(scan, queued, tmp_path, monkeypatch):
+    monkeypatch.setenv("GDSBATCH_WORKER_WAIT", "0.6")
+    monkeypatch.setattr(cluster, "_SILENT_SECONDS", -1)
+    with (
+        pytest.warns(UserWarning, match="no worker; waiting up to 0.6 s"),
+        pytest.raises(Error, match=r"no worker for 0\.6 s.*walltime"),
+    ):
+        recon.reconstruct(scan, tmp_path / "out.h5", client=queued[0], strict=True, **OPTIONS)
+    assert not list(tmp_path.iterdir())
+
+
+def test_tasks_are_cut_for_workers_that_come_late(scan, expected, queued, tmp_path, monkeypatch):
+    (client, empty), sizes, submit = queued, [], cluster.Workers._submit
+
+    def noting(workers, shared, slices):
+        sizes.append(len(slices))
+        # Four tasks are ready for the first workers, and then they all come.
+        if len(sizes) == 4:
+            empty.scale(4)
+            client.wait_for_workers(4)
+        return submit(workers, shared, slices)
+
+    monkeypatch.setattr(cluster.Workers, "_submit", noting)
+    result = recon.reconstruct(scan, tmp_path / "out.h5", client=client, **OPTIONS)
+    assert (sizes[:4], max(sizes[4:]), sum(sizes), result.warnings) == ([4] * 4, 2, 61, [])
+    assert relative_error(read_volume(tmp_path / "out.h5"), expected) < 1e-5
 
 
 def test_a_batch_on_a_named_scheduler(scan, expected, client, tmp_path, command):

@@ -1,5 +1,7 @@
 """Every output, opened by its format's own library."""
 
+import os
+import resource
 from xml.etree import ElementTree
 
 import h5py
@@ -10,6 +12,7 @@ import zarr
 from ome_zarr_models.v05 import Image
 
 import recon
+from gdsbatch import Error
 from gdsbatch.write.publishing import PendingOutput
 from tests.commands import refusal
 from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, write_scan
@@ -98,6 +101,50 @@ def test_ome_zarr_is_valid_and_its_pyramid_is_the_volumes_means(scan, tmp_path, 
         assert list(dataset.coordinateTransformations[0].scale) == [0.002, 0.002 * n, 0.002 * n]
         means = group["0"][...].reshape(3, 1100 // n, n, -1, n).mean(axis=(2, 4))
         assert relative_error(group[dataset.path][...], means) < 1e-5
+
+
+def test_only_a_zarr_has_a_note_for_users_of_fiji(scan, tmp_path):
+    for name in OUTPUTS:
+        notes = recon.reconstruct(scan, tmp_path / name, dry_run=True, **OPTIONS).notes
+        assert any("Fiji" in note and ".tif" in note for note in notes) == name.endswith(".zarr")
+
+
+@every_format
+def test_names_that_are_not_utf8_and_the_home_folder(scan, expected, tmp_path, monkeypatch, name):
+    (folder := tmp_path / os.fsdecode(b"5\xb5m")).mkdir()
+    os.link(scan, folder / "scan.h5")
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.chdir(tmp_path)
+    recon.reconstruct(folder / "scan.h5", f"~/{name}", **OPTIONS)
+    assert os.listdir(tmp_path) == [folder.name]
+    assert relative_error(read_volume(folder / name), expected) < 1e-5
+    assert record_of(folder / name)["source"].endswith("m/scan.h5")
+
+
+@pytest.mark.parametrize("name", ["loop.h5", "y" * 300, "y" * 246 + ".h5", "a\0.h5", ""])
+def test_an_impossible_output_is_refused(scan, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    os.symlink("loop.h5", "loop.h5")
+    with refusal("the output"):
+        recon.reconstruct(scan, name, **OPTIONS)
+    assert os.listdir() == ["loop.h5"]
+
+
+def _write_within(sizes, scan, output):
+    for size in sizes:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+        with pytest.raises(Error, match=rf"^cannot write \S*{output.name}\S*: File too large$"):
+            recon.reconstruct(scan, output, device="cpu", **OPTIONS)
+        assert not os.listdir(output.parent)
+
+
+@every_format
+def test_a_disk_without_room_gives_its_cause_and_leaves_nothing(scan, tmp_path, children, name):
+    arguments = (0, 300, 3000, 9000, 16000), scan, tmp_path / name
+    child = children.Process(target=_write_within, args=arguments)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_compress_gives_the_same_volume_in_less_space(scan, tmp_path, device):

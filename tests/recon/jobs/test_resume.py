@@ -1,189 +1,36 @@
-"""Jobs that are stopped, killed or failed, and run again."""
+"""Jobs that are interrupted or fail, and are run again."""
 
+import builtins
 import errno
-import functools
+import io
 import itertools
 import json
 import os
-import random
 import shutil
-import signal
-import sys
-import threading
 import time
-from pathlib import Path
 
-import click
 import h5py
 import numpy as np
 import pytest
 
 import recon
-from gdsbatch import InputError, StorageError
-from gdsbatch.runtime import console
+from gdsbatch import Error, InputError, StorageError
+from gdsbatch.formats.volumes.base import Format
 from gdsbatch.runtime.durable import draft_of
-from gdsbatch.transport.engines import ENGINES
-from recon import Step
 from recon.jobs import checkpoints as recording
-from tests.commands import refusal, start_forked
-from tests.doubles import FAILED, GatedEngine
-from tests.events import wait_until
-from tests.truth import OUTPUTS, counts_scan, read_volume, relative_error, write_scan
-
-ROWS = 120
-# The limit makes slabs thin, so that a job has many moments to be stopped at.
-OPTIONS = {"center": 16.25, "device": "cpu", "memory_limit": "760KiB"}
-# For runs that need not be stopped, since thin slabs are slow.
-ROOMY = {"memory_limit": None}
-CONE = {"source_to_axis": 900, "source_to_detector": 1800, "pixel_size": 1, "angles": "0:360"}
-every_format = pytest.mark.parametrize("name", OUTPUTS)
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    datasets = counts_scan(views=40, rows=ROWS, columns=33, center=16.25, dtype="u2")
-    return write_scan(tmp_path_factory.mktemp("scan") / "scan.h5", **datasets)
-
-
-@pytest.fixture
-def scan(original, tmp_path):
-    return Path(shutil.copy(original, tmp_path))
-
-
-@pytest.fixture(scope="module")
-def expected(original):
-    return recon.reconstruct(original, **OPTIONS | ROOMY).volume
-
-
-class Trigger:
-    """A step that changes nothing, and calls `action` with each block's rows."""
-
-    def __init__(self, action=None):
-        # In a list, so that it does not count as a part of the job.
-        self.actions = [action] if action else []
-
-    def __call__(self, block, rows):
-        for action in self.actions:
-            action(rows)
-        return block
-
-
-def attempt(scan, output, action=None, **options):
-    return recon.reconstruct(scan, output, steps=[Step(Trigger(action))], **OPTIONS | options)
-
-
-def interrupt(scan, output, at=30, **options):
-    def stop(rows):
-        if rows.stop > at:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        attempt(scan, output, stop, **options)
-    assert not output.exists()
-
-
-def names_in(folder):
-    return sorted(path.name for path in folder.iterdir())
-
-
-def slices_recorded(output):
-    journal = Path(f"{output}.journal")
-    spans = json.loads(journal.read_text())["done"] if journal.exists() else ()
-    return sum(stop - start for start, stop in spans)
-
-
-def _work_until(scan, output, tell_at, hang_at, parent):
-    """Tell the parent of each block's first row from one row on, and hang at another."""
-    recording.INTERVAL = 0.002
-
-    def work(rows):
-        if rows.start >= tell_at:
-            parent.send(rows.start)
-        if rows.start >= hang_at:
-            threading.Event().wait()
-
-    attempt(scan, output, work)
-
-
-@every_format
-def test_killed_twenty_times(scan, expected, tmp_path, children, name):
-    """Four kills come as the files are made, eight in full flow, and eight when the job hangs."""
-    output, seeded, resumed = tmp_path / name, random.Random(name), 0
-    for life in range(20):
-        finished = 0
-        if life < 4:
-            child = children.Process(target=_die_at_opening, args=(scan, output, life))
-            child.start()
-        else:
-            row, hangs = 6 * (life - 3) + seeded.randrange(3), life % 2
-            ours, theirs = children.Pipe(duplex=False)
-            arguments = scan, output, row, row if hangs else row + 4, theirs
-            child = children.Process(target=_work_until, args=arguments, daemon=True)
-            child.start()
-            theirs.close()
-            reached = ours.recv()
-            if hangs:
-                # What is finished must reach the journal without any further work or a clean stop.
-                finished = reached
-                wait_until(lambda finished=finished: slices_recorded(output) >= finished)
-            child.kill()
-        child.join()
-        assert child.exitcode == -signal.SIGKILL
-        assert not output.exists()
-        before, resumed = resumed, attempt(scan, output, dry_run=True).slices_resumed
-        assert resumed >= max(before, finished)
-    assert 96 <= attempt(scan, output, **ROOMY).slices_resumed == resumed < ROWS
-    assert relative_error(read_volume(output), expected) < 1e-5
-    assert names_in(tmp_path) == [name, "scan.h5"]
-
-
-def test_a_kill_loses_at_most_two_seconds_of_work():
-    # One interval may pass before a flush begins, and the flush needs time too.
-    assert recording.INTERVAL <= 1
-
-
-def _die_at(events, output, count):
-    """Die before this many of these audit events have happened to the output's files."""
-    seen = itertools.count()
-
-    def watch(event, arguments):
-        is_ours = event in events and str(arguments[0]).startswith(str(output))
-        if is_ours and next(seen) == count:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(watch)
-
-
-def _die_at_opening(scan, output, life):
-    _die_at({"open", "os.mkdir", "os.rename"}, output, 2 + 2 * life)
-    attempt(scan, output)
-
-
-def _die_at_change(scan, output, count):
-    _die_at({"os.rename", "os.remove", "os.rmdir"}, output, count)
-    attempt(scan, output, slices="0:2", overwrite=True)
-
-
-@pytest.mark.parametrize("name", ["out.h5", "out"])
-def test_killed_at_each_step_of_replacing_an_output(scan, expected, tmp_path, children, name):
-    output, was_between_renames = tmp_path / name, False
-    for count in itertools.count():
-        attempt(scan, output, slices="0:2", filter="parzen", overwrite=True)
-        old = read_volume(output)
-        child = children.Process(target=_die_at_change, args=(scan, output, count))
-        child.start()
-        child.join()
-        if output.exists():
-            assert min(relative_error(read_volume(output), v) for v in (old, expected[:2])) < 1e-5
-        was_between_renames |= not output.exists()
-        attempt(scan, output, slices="0:2", overwrite=True)
-        assert relative_error(read_volume(output), expected[:2]) < 1e-5
-        assert names_in(tmp_path) == [name, "scan.h5"]
-        if child.exitcode == 0:
-            break
-        assert child.exitcode == -signal.SIGKILL
-    assert count > 3
-    assert was_between_renames == (name == "out")
+from tests.commands import refusal
+from tests.doubles import FAILED
+from tests.recon.jobs.stopping import (
+    CONE,
+    OPTIONS,
+    ROOMY,
+    ROWS,
+    attempt,
+    every_format,
+    interrupt,
+    slices_recorded,
+)
+from tests.truth import counts_scan, read_volume, relative_error, write_scan
 
 
 @every_format
@@ -262,48 +109,6 @@ def test_a_journal_vouches_only_for_its_own_partial(scan, expected, tmp_path, na
     assert relative_error(read_volume(output), expected) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"filter": "hann"}, "--filter was ramp, and is now hann"),
-        ({"center": 17}, "--center was 16.25, and is now 17"),
-        ({"slices": "0:80"}, "--slices was 0:120"),
-        ({"angles": "0:181"}, "the angles"),
-        ({"dark_value": 3}, "--dark-value"),
-        ({"dtype": "float16"}, "--dtype"),
-        ({}, "the input's projections"),
-    ],
-)
-def test_another_job_is_refused_until_restart(scan, tmp_path, change, named):
-    output = tmp_path / "out.h5"
-    interrupt(scan, output)
-    if not change:
-        with h5py.File(scan, "r+") as file:
-            file["exchange/data"][3, 5] //= 2
-    journal = (tmp_path / "out.h5.journal").read_bytes()
-    with refusal(f"{named}.*--restart"):
-        attempt(scan, output, **change)
-    assert (tmp_path / "out.h5.journal").read_bytes() == journal
-    assert attempt(scan, output, restart=True, **ROOMY, **change).slices_resumed == 0
-    fresh = recon.reconstruct(scan, **OPTIONS | change | ROOMY).volume
-    assert relative_error(read_volume(output), fresh) < 1e-5
-
-
-def test_a_changed_step_is_another_job(scan, tmp_path):
-    def scaling(factor):
-        def scale(block, rows):
-            if rows.stop > 30:
-                raise KeyboardInterrupt
-            return block * factor
-
-        return [Step(scale)]
-
-    with pytest.raises(KeyboardInterrupt):
-        recon.reconstruct(scan, tmp_path / "out.h5", steps=scaling(2), **OPTIONS)
-    with pytest.raises(InputError, match="step 0 was"):
-        recon.reconstruct(scan, tmp_path / "out.h5", steps=scaling(3), **OPTIONS)
-
-
 def test_automatic_choices_and_findings_are_kept(scan, tmp_path):
     with h5py.File(scan, "r+") as file:
         file["exchange/data"][3, 5, 7:9] = 0
@@ -344,22 +149,6 @@ def test_a_job_begun_on_any_route_ends_on_the_cpu(tmp_path, route, geometry):
     assert relative_error(read_volume(moved / "out.h5"), whole) < (1e-3 if is_half else 1e-5)
 
 
-def test_a_second_job_is_kept_out(scan, expected, tmp_path, children):
-    output, log, codes = tmp_path / "out.h5", tmp_path / "log", []
-    arguments = "run", scan, "-o", output, "--restart", "--overwrite", "--device", "cpu"
-
-    def intrude(rows):
-        if rows.start == 0:
-            intruder = start_forked(children, "recon", *arguments, stderr=log)
-            intruder.join()
-            codes.append(intruder.exitcode)
-
-    attempt(scan, output, intrude, **ROOMY)
-    assert codes[0] == 2
-    assert "another job is writing" in log.read_text()
-    assert relative_error(read_volume(output), expected) < 1e-5
-
-
 @pytest.mark.parametrize("text", ["", '{"format_version": 99}', "[1]"])
 def test_an_unreadable_journal_is_kept_until_restart(scan, tmp_path, text):
     interrupt(scan, tmp_path / "out.h5")
@@ -367,71 +156,6 @@ def test_an_unreadable_journal_is_kept_until_restart(scan, tmp_path, text):
     with refusal(r"cannot resume from .*--restart"):
         attempt(scan, tmp_path / "out.h5")
     assert attempt(scan, tmp_path / "out.h5", restart=True, **ROOMY).slices_resumed == 0
-
-
-def _signal_at_a_write(number):
-    """Make this process signal itself a third of the way through its output."""
-    # However busy the machine, the stop is orderly.
-    console._GRACE_SECONDS = 60
-    engine = GatedEngine()
-    ENGINES["posix"] = lambda: engine
-
-    def holds(entry):
-        if entry.write and entry.offset > 40 * 33 * 33 * 4:
-            engine.open_gate()
-            os.kill(os.getpid(), number)
-        return False
-
-    engine.holds = holds
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_the_command_continues_after_a_signal(scan, expected, tmp_path, children, command, number):
-    output, log = tmp_path / "out.npy", tmp_path / "log"
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in OPTIONS.items()]
-    arguments = "recon", "run", scan, "-o", output, *flags
-    prepare = functools.partial(_signal_at_a_write, number)
-    job = start_forked(children, *arguments, stderr=log, prepare=prepare)
-    job.join()
-    assert (job.exitcode, log.read_text()) == (128 + number, f"stopped by {number.name}\n")
-    assert not output.exists()
-    result = json.loads(command(*arguments, "--json", "--memory-limit=1GiB").stdout)
-    assert 30 < result["slices_resumed"] < ROWS
-    assert relative_error(np.load(output), expected) < 1e-5
-
-
-def _get_stuck(scan, output, unwound):
-    """Run a job as a command whose main thread stops taking signals, as in a hung driver call."""
-    recording.INTERVAL, console._GRACE_SECONDS = 0.002, 0.05
-
-    def hang(rows):
-        if rows.start >= 30:
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-            try:
-                unwound.write_text("no")
-                threading.Event().wait()
-            finally:
-                unwound.write_text("yes")
-
-    sys.argv[1:] = []
-    console.run(click.Command("stuck", callback=lambda: attempt(scan, output, hang)), "stuck")
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_stuck_command_still_ends_on_a_signal(scan, expected, tmp_path, children, number):
-    output, unwound = tmp_path / "out.h5", tmp_path / "unwound"
-    job = children.Process(target=_get_stuck, args=(scan, output, unwound), daemon=True)
-    job.start()
-    try:
-        wait_until(lambda: unwound.exists() and slices_recorded(output) >= 30)
-        os.kill(job.pid, number)
-        job.join(60)
-        assert (job.exitcode, unwound.read_text()) == (128 + number, "no")
-    finally:
-        job.kill()
-    assert not output.exists()
-    assert 30 <= attempt(scan, output, **ROOMY).slices_resumed < ROWS
-    assert relative_error(read_volume(output), expected) < 1e-5
 
 
 @every_format
@@ -444,3 +168,65 @@ def test_an_interrupt_keeps_the_finished_slices(scan, expected, tmp_path, monkey
     assert 40 < result.slices_resumed <= 60
     assert rows == list(range(result.slices_resumed, ROWS))
     assert relative_error(read_volume(tmp_path / name), expected) < 1e-5
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_an_interrupt_says_what_is_kept_and_how_to_continue(scan, tmp_path, restart):
+    (note,) = interrupt(scan, tmp_path / "out.h5", restart=restart).__notes__
+    assert f"kept: {slices_recorded(tmp_path / 'out.h5')} of the {ROWS} slices" in note
+    assert ("again without `restart=True`" in note) == restart
+    assert "finished no slice" in interrupt(scan, tmp_path / "early.h5", at=0).__notes__[0]
+
+
+@pytest.mark.parametrize("fault", ["stale", "moved", "unopened"])
+def test_a_doubt_about_the_input_costs_no_finished_slice(
+    scan, expected, tmp_path, monkeypatch, fault
+):
+    output, away, stat = tmp_path / "out.npy", tmp_path / "away.h5", os.stat
+    monkeypatch.setattr("gdsbatch.runtime.files._PAUSES", ())
+
+    def stale(path, **keywords):
+        if path == scan:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return stat(path, **keywords)
+
+    def at_the_end(rows):
+        if rows.stop == ROWS and fault == "stale":
+            patch.setattr(os, "stat", stale)
+        elif rows.stop == ROWS and fault == "moved":
+            scan.rename(away)
+        elif rows.stop == ROWS:
+            raise InputError("cannot open it") from OSError(errno.EMFILE, "too many open files")
+
+    with monkeypatch.context() as patch, pytest.raises(Error):
+        attempt(scan, output, at_the_end, memory_limit="4MiB")
+    if away.exists():
+        away.rename(scan)
+    assert attempt(scan, output, **ROOMY).slices_resumed > ROWS // 2
+    assert relative_error(read_volume(output), expected) < 1e-5
+
+
+@every_format
+def test_a_partial_that_cannot_be_read_just_now_is_not_begun_again(
+    scan, tmp_path, monkeypatch, name
+):
+    def failing(real, skipped):
+        def call(path, *arguments, **keywords):
+            if ".partial" in str(path) and next(calls) >= skipped:
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            return real(path, *arguments, **keywords)
+
+        return call
+
+    interrupt(scan, tmp_path / name)
+    done = slices_recorded(tmp_path / name)
+    # First its record cannot be read, and then its slices cannot be found.
+    for skipped in (0, 1):
+        calls = itertools.count()
+        with monkeypatch.context() as patch, pytest.raises(Error, match="Input/output error"):
+            for owner, function in ((builtins, "open"), (io, "open"), (h5py, "File")):
+                patch.setattr(owner, function, failing(getattr(owner, function), skipped))
+            if skipped:
+                patch.setattr(Format, "holds", lambda _, level, __: open(level.paths[0]))  # noqa: SIM115
+            attempt(scan, tmp_path / name)
+    assert attempt(scan, tmp_path / name, **ROOMY).slices_resumed == done > 0
