@@ -120,7 +120,8 @@ def test_what_workers_began_one_process_ends(scan, expected, client, tmp_path):
         recon.reconstruct(scan, tmp_path / "out.npy", client=client, steps=[Step(fail)], **OPTIONS)
     assert journal.exists()
     is_failing[0] = False
-    result = recon.reconstruct(scan, tmp_path / "out.npy", steps=[Step(fail)], **OPTIONS)
+    with pytest.warns(UserWarning, match="'is_failing' has changed"):
+        result = recon.reconstruct(scan, tmp_path / "out.npy", steps=[Step(fail)], **OPTIONS)
     assert 0 < result.slices_resumed < 61
     assert relative_error(read_volume(tmp_path / "out.npy"), expected) < 1e-5
 

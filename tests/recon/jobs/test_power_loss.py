@@ -60,6 +60,7 @@ def restore(tree, folder):
         )
 
 
+@pytest.mark.filterwarnings("ignore:.*'pause' has changed")
 @pytest.mark.parametrize("name", [*OUTPUTS, "compressed.zarr"])
 def test_any_power_cut_leaves_a_whole_volume_or_a_job_that_resumes(tmp_path, monkeypatch, name):
     scan = write_scan(tmp_path / "scan.h5", **counts_scan(400, 6, 33, 16.25))
