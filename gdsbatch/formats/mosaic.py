@@ -21,6 +21,8 @@ class Piece(NamedTuple):
     target: list[np.ndarray]
     # The axes of length 1 that the source was given, to match the target.
     added: tuple[int, ...] = ()
+    # Whether the source is shorter than was planned, which leaves a hole.
+    is_short: bool = False
 
 
 def piece_of(layout: Layout, source: list[np.ndarray], target: list[np.ndarray]) -> Piece | None:
@@ -36,13 +38,13 @@ def piece_of(layout: Layout, source: list[np.ndarray], target: list[np.ndarray])
             added.append(axis)
     if [len(each) for each in source] != [len(each) for each in target]:
         return None
-    # A source that is shorter than was planned leaves a hole.
-    target = list(target)
+    target, is_short = list(target), False
     for axis, extent in enumerate(shape):
         inside = source[axis].searchsorted(extent)
+        is_short |= bool(inside < len(source[axis]))
         source[axis], target[axis] = source[axis][:inside], target[axis][:inside]
     layout = replace(layout, shape=tuple(shape), chunks=tuple(chunks))
-    return Piece(layout, source, target, tuple(added))
+    return Piece(layout, source, target, tuple(added), is_short)
 
 
 def unwritten_frames(piece: Piece) -> np.ndarray:
@@ -98,7 +100,7 @@ def _common_chunks(shape: tuple[int, ...], pieces: Sequence[Piece]) -> tuple[tup
     for axis in reversed(range(len(shape))):
         widths = {piece.layout.chunks[axis] for piece in pieces}
         common, is_intact = 0, len(widths) == 1
-        for layout, source, target, _ in pieces:
+        for layout, source, target, *_ in pieces:
             into, to = source[axis] % layout.chunks[axis], target[axis]
             follows = (np.diff(source[axis]) == 1) & (np.diff(to) == 1) & (into[1:] > 0)
             starts, lasts = to[np.append(True, ~follows)], to[np.append(~follows, True)]

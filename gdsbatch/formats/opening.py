@@ -51,6 +51,8 @@ def open_layout(path: Path, dataset: str | None = None, raw: Raw | None = None) 
     series = choose_series(images, path)
     if strays := sorted(set(images) - set(series.files)):
         warn_user(f"not a part of {series.pattern}, so left out: {some(strays)}")
-    if missing := series.first_missing():
+    for doubt in series.warnings:
+        warn_user(doubt)
+    if missing := series.first_gap:
         raise InputError(f"the series {path} has a gap: {missing} is missing")
     return series_layout(series.files, str(path), raw)

@@ -40,8 +40,9 @@ def tiff_frames(path: Path) -> list[Frame]:
     with unreadable(path, "a TIFF"), tifffile.TiffFile(path) as tiff:
         count, declared, unused = len(tiff.pages), _declared_by_file(tiff), file.size
         _check_count(max(count, declared), path)
-        for number, each in enumerate(tiff.pages):
-            page = each.aspage()
+        # By number, since tifffile's iterator takes some damaged pages for the end.
+        for number in range(count):
+            page = tiff.pages[number].aspage()
             unused -= _header_bytes(page) + sum(page.databytecounts)
             if page.is_reduced:
                 continue
@@ -75,10 +76,10 @@ def _check_whole(frames: list[Frame], declared: int, last: Any, unused: int, pat
             f"{path} is cut short or damaged: it states {declared} frames, "
             f"but only {len(frames)} can be found"
         )
-    if unused >= sum(frames[-1].sizes) and _ends_in_zeros(last, end):
+    if _is_wiped(last) or (unused >= sum(frames[-1].sizes) and _ends_in_zeros(last, end)):
         raise InputError(
-            f"{path} is cut short: after {len(frames)} frames it holds only zeros, "
-            "as a copy does that was interrupted"
+            f"{path} is cut short: from frame {len(frames) - 1} on it turns to zeros, "
+            "as an interrupted copy does"
         )
 
 
@@ -132,6 +133,13 @@ def _next_page(tiff: Any) -> int | None:
     link = _bytes_at(tiff, tiff.pages.next_page_offset, tiff.tiff.offsetsize)
     is_whole = len(link) == tiff.tiff.offsetsize
     return struct.unpack(tiff.tiff.offsetformat, link)[0] if is_whole else None
+
+
+def _is_wiped(last: Any) -> bool:
+    """Whether zeros begin among the last page's tags. tifffile would guess what those said."""
+    tiff = last.parent
+    size = tiff.tiff.tagsize
+    return not any(_bytes_at(tiff, tiff.pages.next_page_offset - size, size + _PROBE))
 
 
 def _ends_in_zeros(last: Any, pixels_end: int) -> bool:

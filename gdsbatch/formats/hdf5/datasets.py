@@ -17,7 +17,7 @@ from gdsbatch.formats.crosscheck import crosschecked, disagreement
 from gdsbatch.formats.hdf5.chunks import check_lookups, with_chunks
 from gdsbatch.formats.hdf5.files import explained, open_file, open_hdf5, read_indices
 from gdsbatch.formats.hdf5.tree import MOST_DEPTH, follow, walk
-from gdsbatch.formats.hdf5.virtual import resolve
+from gdsbatch.formats.hdf5.virtual import check_open_files, resolve
 from gdsbatch.formats.layout import Extents, Fallback, Layout, check_dtype, choose_dataset
 from gdsbatch.formats.selection import Selection
 from gdsbatch.runtime.errors import InputError, StorageError, reported_as
@@ -79,7 +79,10 @@ def hdf5_layout(path: Path, name: str | None) -> Layout:
             return layout
         library = disagreement(functools.partial(_read, path.absolute(), place), "h5py")
         unit = layout.chunk_bytes if layout.filters else layout.stored.itemsize
-        return crosschecked(layout, dataset.__getitem__, library, unit)
+        checked = crosschecked(layout, dataset.__getitem__, library, unit)
+    if checked is not layout:
+        check_open_files(checked)
+    return checked
 
 
 class _Layouts:
@@ -91,7 +94,7 @@ class _Layouts:
     def make(
         self, path: Path, place: str, dataset: h5py.Dataset, name: str, depth: int
     ) -> tuple[Layout, bool]:
-        """The layout, and whether h5py can read the dataset too."""
+        """The layout, and whether h5py's reading can be compared with it."""
         library = functools.partial(_read, path.absolute(), place)
         layout = _own_layout(dataset, f"{path}::{name}", library)
         if not dataset.is_virtual:

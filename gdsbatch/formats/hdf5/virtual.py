@@ -44,7 +44,7 @@ def resolve(
     whole: Layout,
     layouts_in: Callable[[Path, Collection[str]], dict[str, Layout]],
 ) -> tuple[Layout, bool]:
-    """The layout of a virtual dataset, and whether HDF5 itself would find all of its sources.
+    """The layout of a virtual dataset, and whether HDF5's reading can be compared with it.
 
     The engines read it where one layout can describe the sources, and otherwise h5py does. Either
     way every source is opened first, because h5py would silently give fill values for a lost one.
@@ -70,18 +70,19 @@ def resolve(
     layout = layout or _by_frames(whole, mappings, pieces)
     moved = [file for file, path in found.items() if not path]
     if not layout.fallback:
-        return layout, not moved
+        # HDF5 does not find a moved source, and reads on past the end of a short one.
+        return layout, not moved and not any(piece.is_short for piece in regular)
     if not all(pieces):
         if moved:
             raise InputError(f"{whole.name} takes its data from {moved[0]}, which is missing")
-        _check_open_files(whole)
-        return layout, True
+        check_open_files(whole)
+        return layout, False
     for source in sources:
-        _check_open_files(source)
+        check_open_files(source)
     places = [(paths[mapping.file], mapping.name) for mapping in mappings]
     fallback = layout.fallback._replace(read=_PieceReader(whole, places, regular))
     revisions = _MANY_SOURCES if len(files) > _USUAL_MOST_FILES else {}
-    return replace(layout, fallback=fallback, revisions=revisions), not moved
+    return replace(layout, fallback=fallback, revisions=revisions), False
 
 
 def _beside(home: Path, name: str, label: str) -> Path:
@@ -113,7 +114,7 @@ def _by_frames(whole: Layout, mappings: list[_Mapping], pieces: list[Piece | Non
     return replace(whole, chunks=chunks, extents=Extents.of(np.flatnonzero(is_written), 0, 0))
 
 
-def _check_open_files(layout: Layout) -> None:
+def check_open_files(layout: Layout) -> None:
     """Refuse what HDF5 must read from more files than it can open, since it would not say so."""
     if len(layout.files) == 1:
         return

@@ -125,6 +125,13 @@ def test_frames_that_a_source_lacks_show_even_where_h5py_reads(tmp_path):
     assert layout.extents.chunk.tolist() == [0, 1, 2]
 
 
+def test_a_source_that_ends_early_leaves_a_hole_and_the_engines_read_the_rest(tmp_path):
+    stored(tmp_path / "a.h5", VALUES[:4], chunks=(1, 4, 5), maxshape=(None, 4, 5))
+    path = save_virtual(tmp_path / "v.h5", VALUES.shape, [(..., source(None, VALUES, "a.h5")[:6])])
+    layout = open_layout(path)
+    assert (layout.fallback, layout.extents.chunk.tolist()) == (None, [0, 1, 2, 3])
+
+
 def test_walking_more_links_than_can_be_open_at_once(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w", track_order=True) as file:
         for n in reversed(range(40)):

@@ -41,6 +41,14 @@ def test_an_end_of_zeros_is_refused_wherever_it_starts(tmp_path, kind):
             open_layout(path)
 
 
+def test_a_last_page_that_lost_most_of_its_header_is_not_dropped(tmp_path):
+    clean, links = save(path := tmp_path / "a.tif", **KINDS["bare compressed BigTIFF"])
+    for start in range(links[-1] - 260, links[-1] - 100, 10):
+        path.write_bytes(clean[:start].ljust(len(clean), b"\0"))
+        with pytest.raises(InputError, match=r"a\.tif"):
+            open_layout(path)
+
+
 @pytest.mark.parametrize("kind", ["shaped", "compressed", "ImageJ", "OME"])
 def test_fewer_pages_than_stated_are_refused(tmp_path, kind):
     clean, links = save(path := tmp_path / "a.tif", **KINDS[kind])
