@@ -38,6 +38,14 @@ class Job:
         """In millimetres, if the pixel size is known."""
         return self.request.selection.pixel and self.geometry.grid.voxel * self.geometry.pixel
 
+    @property
+    def origin(self) -> tuple[float, float, float]:
+        """The z, y and x of the first voxel's centre, in the volume's unit of length."""
+        geometry, (ys, xs) = self.geometry, self.geometry.grid.region
+        first = geometry.grid.placement @ (xs.start, ys.start, self.slices.start, 1)
+        x, y, z, _ = (first * geometry.pixel).tolist()
+        return z if geometry.rows > 1 else 0.0, y, x
+
     def for_slices(self, slices: range) -> "Job":
         return replace(self, request=replace(self.request, slices=slices))
 

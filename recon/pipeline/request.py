@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gdsbatch import InputError
 from gdsbatch.toolkit import Device, choose_device
 from recon.pipeline.context import Clock, Context
@@ -35,6 +37,11 @@ class JobRequest:
     @property
     def options(self) -> Options:
         return self.selection.options
+
+    @property
+    def tables(self) -> dict[str, np.ndarray]:
+        """The values of the options that give numbers for each view, but for the angles."""
+        return {}
 
     @property
     def units(self) -> str:
