@@ -8,7 +8,8 @@ from gdsbatch.toolkit import choose_engine, gds_mode
 from recon.pipeline.context import Context
 from recon.pipeline.job import Job
 from recon.pipeline.request import JobRequest
-from recon.prepare.damage import warn_of_damage
+from recon.prepare.plausibility.views import judge_views
+from recon.settings.messages import listed
 
 _log = logging.getLogger(__name__)
 
@@ -45,11 +46,21 @@ def check_route(request: JobRequest, context: Context, output: Path | None) -> N
 
 
 def check_finished(job: Job, context: Context) -> None:
-    """Fail if an input has changed, and warn of what the run found wrong with the data."""
+    """Fail if an input has changed or the volume is not finite, and warn of faults in the data."""
     for file in job.request.selection.files:
         if not file.is_unchanged():
             raise InputChangedError(f"{file.path} changed after it was opened; open it again")
-    warn_of_damage(context.damage, job.request.selection, context.messages)
+    log = context.damage
+    judge_views(log, job.request.selection, context.messages)
+    if len(slices := log.places("not finite")):
+        raise InputError(
+            f"{log.total('not finite')} values in slices {listed(slices)} are not finite, so "
+            "there is no volume; check the scale of the data, and the units of `pixel_size=`"
+        )
+    for kind in log.kinds():
+        if kind.startswith("step "):
+            count = log.total(kind)
+            context.messages.warn(f"{kind} returned {count} unusable values, now interpolated")
     clipped, span = context.damage.total("clipped"), job.encoding.span
     is_much = job.clipped_fraction(context.damage) > _MUCH_CLIPPED
     if clipped and not span:

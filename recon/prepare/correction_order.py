@@ -33,11 +33,19 @@ def before_binning(selection: ScanSelection) -> list[Stage]:
     return [_by_row(to_transmission), stage, _by_row(to_attenuation)]
 
 
-def up_to_attenuation(selection: ScanSelection, device: Device, steps: list[Stage]) -> list[Stage]:
-    """`steps` are the user's own, for transmission."""
+def needs_transmission(selection: ScanSelection) -> bool:
+    """Whether the options ask for anything between the flats and the logarithm."""
+    options = selection.options
+    return bool(selection.air or options.zingers or options.bin > 1 or options.phase == "paganin")
+
+
+def up_to_attenuation(
+    selection: ScanSelection, device: Device, steps: list[Stage], is_attenuation: bool
+) -> list[Stage]:
+    """`steps` are the user's own, for transmission. `is_attenuation` says what the blocks hold."""
     options = selection.options
     stages = [*(_phase_retrieval(selection, device) if options.phase == "paganin" else ()), *steps]
-    if options.values != "attenuation":
+    if not is_attenuation:
         stages.append(_by_row(to_attenuation))
     elif stages:
         stages = [_by_row(to_transmission), *stages, _by_row(to_attenuation)]

@@ -1,15 +1,11 @@
-"""What a job found wrong with its data. It is kept in the journal, and merged across workers."""
+"""What a job found in its data. It is kept in the journal, and merged across workers."""
 
 import threading
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from gdsbatch import InputError
-from recon.scans.selection import ScanSelection
-from recon.settings.messages import Messages, listed
-
-# For each kind of damage, an amount for each row, view or slice that has any. Journals store the
+# For each kind of finding, an amount for each row, view or slice that has any. Journals store the
 # kinds' names, so those must not change.
 Tallies = Mapping[str, Mapping[str, float]]
 
@@ -18,58 +14,55 @@ class DamageLog:
     """Of two amounts for one place the larger is kept, so work that is done twice counts once."""
 
     def __init__(self) -> None:
-        self._tallies: dict[str, dict[str, float]] = {}
+        # For each kind, an array that is indexed by place, with NaN where nothing was noted.
+        self._amounts: dict[str, np.ndarray] = {}
         self._lock = threading.Lock()
 
     def note(self, kind: str, places: Iterable[int], numbers: np.ndarray) -> None:
-        found = np.flatnonzero(numbers)
-        if len(found):
-            pairs = zip(np.array(places)[found].tolist(), numbers[found].tolist(), strict=True)
-            self.merge({kind: {str(place): number for place, number in pairs}})
+        """Keep those of the numbers that are not zero."""
+        if len(found := np.flatnonzero(numbers)):
+            self.measure(kind, np.asarray(places)[found], numbers[found])
+
+    def measure(self, kind: str, places: np.ndarray, numbers: np.ndarray) -> None:
+        """Keep all of the numbers."""
+        with self._lock:
+            own, needed = self._amounts.get(kind, np.empty(0)), places.max(initial=-1) + 1
+            if needed > len(own):
+                # Room to spare keeps the copying in proportion to the job.
+                own = np.concatenate([own, np.full(2 * needed - len(own), np.nan)])
+            np.fmax.at(own, places, numbers.astype(float))
+            self._amounts[kind] = own
 
     def merge(self, tallies: Tallies) -> None:
+        for kind, numbers in tallies.items():
+            self.measure(kind, np.array([*map(int, numbers)], int), np.array([*numbers.values()]))
+
+    def kinds(self) -> list[str]:
         with self._lock:
-            for kind, numbers in tallies.items():
-                own = self._tallies.setdefault(kind, {})
-                own |= {at: max(number, own.get(at, 0)) for at, number in numbers.items()}
+            return list(self._amounts)
 
     def tallies(self) -> Tallies:
-        with self._lock:
-            return {kind: dict(numbers) for kind, numbers in self._tallies.items()}
+        found = {kind: self._noted(kind) for kind in self.kinds()}
+        return {
+            kind: dict(zip(map(str, places.tolist()), amounts.tolist(), strict=True))
+            for kind, (places, amounts) in found.items()
+        }
 
     def places(self, kind: str) -> np.ndarray:
-        return np.array(sorted(map(int, self._tallies.get(kind, ()))), int)
+        return self._noted(kind)[0]
+
+    def amounts(self, kind: str) -> np.ndarray:
+        """The amount at each of the `places`."""
+        return self._noted(kind)[1]
 
     def total(self, kind: str) -> float:
-        return sum(self._tallies.get(kind, {}).values())
+        return self.amounts(kind).sum().item()
 
-
-def warn_of_damage(log: DamageLog, selection: ScanSelection, messages: Messages) -> None:
-    if len(dead := log.places("blank rows")):
-        if not log.total("has values"):
-            raise InputError(
-                f"{selection.name} holds no usable values in rows {dead[0]}:{dead[-1] + 1}; "
-                "check `values=`, `flats=` and `darks=`"
-            )
-        messages.warn(
-            f"{len(dead)} rows ({listed(dead)}) have no usable pixel in any view, "
-            "and are taken as air"
-        )
-    if len(lost := log.places("blank views")):
-        messages.warn(
-            f"{len(lost)} views ({listed(lost)}) are blank, wholly or in some rows, and are "
-            "taken as air there, which falsifies the image; leave them out with `views=`"
-        )
-    if mended := log.total("mended"):
-        is_light = selection.options.values != "attenuation"
-        fault = "not finite or not above the dark" if is_light else "not finite"
-        messages.warn(f"{mended} pixels of the views are {fault}, and are interpolated")
-    for kind in log.tallies():
-        if kind.startswith("step "):
-            count = log.total(kind)
-            messages.warn(f"{kind} returned {count} unusable values, now interpolated")
-    if edge := log.total("edge"):
-        messages.warn(
-            f"the detector's edges are not air (attenuation up to {edge:.3g}): the "
-            "sample is wider than the view or the flats are off, so values are not quantitative"
-        )
+    def _noted(self, kind: str) -> tuple[np.ndarray, np.ndarray]:
+        with self._lock:
+            own = self._amounts.get(kind, np.empty(0))
+            places = np.flatnonzero(np.isfinite(own))
+            amounts = own[places]
+        # Counts are shown and stored as whole numbers.
+        is_whole = (amounts == amounts.round().clip(-(2**53), 2**53)).all()
+        return places, amounts.astype(int) if is_whole else amounts

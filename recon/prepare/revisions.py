@@ -3,19 +3,32 @@
 When a method is corrected, name it here or raise its number. It counts only for jobs that use it.
 """
 
+from gdsbatch import InputError
+from recon.prepare.damage import DamageLog
 from recon.prepare.exposure import exposures_differ
 from recon.scans.selection import ScanSelection
 
 
 def revisions_of(selection: ScanSelection) -> dict[str, int]:
-    """The corrected methods that this job uses, in plain words, each with its revision."""
+    """The corrected methods that this job uses, as noun phrases, each with its revision."""
     options = selection.options
     stacks = (selection.projections, *selection.flats) if options.values == "counts" else ()
     types = {f"{stack.dtype.kind}{stack.dtype.itemsize}" for stack in stacks}
     is_used = {
-        ('`rings="all"` keeps features that are centred on the axis', 1): options.rings == "all",
-        ("views and flats are scaled by their stated exposures", 1): exposures_differ(selection),
-        ("a detector's marks in 32-bit counts are interpolated", 1): "u4" in types,
-        ("unsigned counts that were stored as signed are restored", 1): types & {"i1", "i2"},
+        ('the ring removal of `rings="all"`', 1): options.rings == "all",
+        ("the scaling of views and flats by their exposures", 1): exposures_differ(selection),
+        ("the handling of a detector's marks in 32-bit counts", 1): "u4" in types,
+        ("the reading of unsigned counts that were stored as signed", 1): types & {"i1", "i2"},
     }
     return dict(revision for revision, used in is_used.items() if used)
+
+
+def check_not_mixed(log: DamageLog, had_shadows: bool) -> None:
+    """Refuse to add to an old job's slices with a correction whose use only the data shows."""
+    # Only release 0.1.0 noted this kind.
+    if log.total("has values") and (had_shadows or log.total("at top")):
+        what = "flats that show the sample" if had_shadows else "a detector's marks in the views"
+        raise InputError(
+            f"an earlier version began this job, and this one corrects the handling of {what}; "
+            "begin again with `restart=True`"
+        )

@@ -41,7 +41,7 @@ class Step:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise InputError(f"a Step needs a function of (block, rows), not {self.function!r}")
-        if self.stage not in STAGES:
+        if not isinstance(self.stage, str) or self.stage not in STAGES:
             raise InputError(f"a Step's stage is {' or '.join(STAGES)}, not {self.stage!r}")
         if not isinstance(self.margin, Integral) or self.margin < 0:
             raise InputError(f"a Step's margin is a whole number of rows, not {self.margin!r}")
