@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from gdsbatch.formats.flat import Raw
     from gdsbatch.formats.hdf5 import find_dataset, open_hdf5, walk
     from gdsbatch.formats.layout import Extents, Layout
-    from gdsbatch.formats.names import TIFF_SUFFIXES, is_series, matches
     from gdsbatch.formats.opening import format_of, open_layout
     from gdsbatch.formats.series import series_layout
     from gdsbatch.formats.volumes.base import Description, SliceMap

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import TIFF_SUFFIXES, is_series, matches
+from gdsbatch.toolkit import names
 from recon.settings.config import load_toml, option_name, stored_options
 from recon.settings.options import ALL_GROUPS, WORKERS, overridden, specs
 from recon.settings.text import read_text
@@ -27,18 +27,18 @@ class BatchItem(NamedTuple):
     options: dict[str, Any]
 
 
-def entries_named(names: Sequence[str], folder: Path = Path()) -> list[BatchItem]:
+def entries_named(given: Sequence[str], folder: Path = Path()) -> list[BatchItem]:
     """A pattern is many scans, unless it is for a series of TIFFs."""
     entries = []
-    for path in (folder / os.path.expanduser(name) for name in names):
-        if os.path.isdir(path) or not is_series(path):
+    for path in (folder / os.path.expanduser(name) for name in given):
+        if os.path.isdir(path) or not names.is_series(path):
             whole = Path(os.path.abspath(path))
             is_plain_folder = os.path.isdir(path) and path.suffix != ".zarr"
             entries.append(BatchItem(path, whole.name if is_plain_folder else whole.stem, {}))
-        elif path.suffix.lower() in TIFF_SUFFIXES:
+        elif path.suffix.lower() in names.TIFF_SUFFIXES:
             stem = re.sub(r"[*?]|\[.*?\]", "", path.stem).strip("_-. ")
             entries.append(BatchItem(path, stem or path.absolute().parent.name, {}))
-        elif found := matches(path):
+        elif found := names.matches(path):
             entries += entries_named(list(map(str, found)))
         else:
             raise InputError(f"{path} matches no scans")
@@ -93,19 +93,17 @@ def _csv_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
     table = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = []
     try:
-        names = [option_name(name) for name in next(table)]
-        if len(set(filter(None, names))) < len(list(filter(None, names))):
+        keys = [option_name(name) for name in next(table)]
+        if len(set(filter(None, keys))) < len(list(filter(None, keys))):
             raise InputError(f"{path} has two columns of one name")
         for cells in table:
             where = f"{path}, line {first + table.line_num}"
             filled = [(n, cell.strip()) for n, cell in enumerate(cells) if cell.strip()]
-            if not filled or filled[0][1].startswith("#") or list(map(option_name, cells)) == names:
+            if not filled or filled[0][1].startswith("#") or list(map(option_name, cells)) == keys:
                 continue
-            if any(n >= len(names) or not names[n] for n, _ in filled):
+            if any(n >= len(keys) or not keys[n] for n, _ in filled):
                 raise InputError(f"{where} has a value in a column with no heading")
-            rows.append(
-                (where, {names[n]: _value(names[n], cell, delimiter) for n, cell in filled})
-            )
+            rows.append((where, {keys[n]: _value(keys[n], cell, delimiter) for n, cell in filled}))
     except csv.Error as error:
         raise InputError(f"{path}, line {first + table.line_num}: {error}") from None
     return rows
