@@ -36,7 +36,7 @@ class BigTiffFormat(Format):
                 metadata |= {f"PhysicalSize{axis}": voxel * 1000, f"PhysicalSize{axis}Unit": "µm"}
         # OME has no name for the other types, so tifffile's own description holds their metadata.
         is_ome = volume.dtype.name not in ("float16", "int64", "uint64")
-        options = page_options(volume) | {"metadata": metadata}
+        options: dict[str, Any] = page_options(volume) | {"metadata": metadata}
         if not is_ome:
             # Left to write it, tifffile would take a last axis of 1 for the samples of a pixel.
             description = json.dumps({"shape": volume.shape, **metadata})

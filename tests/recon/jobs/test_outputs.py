@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 from xml.etree import ElementTree
 
 import h5py
@@ -131,6 +132,8 @@ def test_an_impossible_output_is_refused(scan, tmp_path, monkeypatch, name):
 
 
 def _write_within(sizes, scan, output):
+    # Under the limit, Python would cache the modules that it imports in truncated files.
+    sys.dont_write_bytecode = True
     for size in sizes:
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
         with pytest.raises(Error, match=rf"^cannot write \S*{output.name}\S*: File too large$"):
