@@ -46,15 +46,16 @@ def identity(request: JobRequest) -> dict[str, Any]:
     parts = {
         flag(name): value
         for name, value in request.options.record().items()
-        if name not in _RESOLVED and value != defaults[name]
+        if name not in (*_RESOLVED, *request.tables) and value != defaults[name]
     }
     parts |= {
         "--slices": f"{request.slices.start}:{request.slices.stop}",
-        "the angles": _digest([np.round(selection.angles, 9) + 0.0]),
+        "the angles": _numbers(selection.angles),
         "the input's projections": _frames([selection.projections]),
         "the input's flats": _frames(selection.flats),
         "the input's darks": _frames(selection.darks),
     }
+    parts |= {f"the {name}": _numbers(values) for name, values in request.tables.items()}
     parts |= {f"step {number}": _step(step) for number, step in enumerate(request.steps)}
     if revisions := selection.scan._revisions | revisions_of(selection):
         parts[_REVISIONS] = revisions
@@ -82,7 +83,7 @@ def differences(
     corrections = [name for name in _unequal(before, now) if name in now or not changed]
     if request.selection.scan._revisions.keys() & corrections:
         # A corrected reader finds other frames or angles in the same files.
-        changed = [name for name in changed if not name.startswith("the ")]
+        changed = [name for name in changed if not name.startswith(("the angles", "the input"))]
     changes = [
         f"{keywords.get(name, name)} was {shown(old, name)}, and is now {shown(new, name)}"
         for name in changed
@@ -100,6 +101,11 @@ def _digest(parts: Iterable[Any]) -> str:
         data = part.encode(errors="replace") if isinstance(part, str) else to_numpy(part).tobytes()
         checksum = zlib.crc32(data, checksum)
     return f"checksum {checksum:08x}"
+
+
+def _numbers(values: np.ndarray) -> str:
+    """Rounding, and adding 0 to make -0 positive, hide how the numbers were calculated."""
+    return _digest([np.round(values, 9) + 0.0])
 
 
 def _frames(stacks: Iterable[Stack]) -> str:

@@ -260,9 +260,6 @@ class ResumableRun:
         )
 
     def _description(self, job: Job) -> Description:
-        geometry, (ys, xs) = job.geometry, job.geometry.grid.region
-        first = geometry.grid.placement @ (xs.start, ys.start, job.slices.start, 1)
-        x, y, z, _ = (first * geometry.pixel).tolist()
         details = {
             "id": self._journal.id,
             "source": job.request.selection.name,
@@ -270,7 +267,7 @@ class ResumableRun:
             "job": self._identity,
             "center": job.center,
             "algorithm": job.algorithm(self.context.device).name.removesuffix("-half"),
-            "origin": [z if geometry.rows > 1 else 0.0, y, x],
+            "origin": list(job.origin),
             "voxel_size": job.voxel_size,
             "units": job.request.units,
             "output_range": job.encoding.span and list(job.encoding.span),

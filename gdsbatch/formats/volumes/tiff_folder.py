@@ -39,7 +39,8 @@ class _Head(io.BytesIO):
 def page_options(volume: Description) -> dict[str, Any]:
     """Keywords for tifffile that give each slice one block-aligned strip, and its resolution."""
     options: dict[str, Any] = {"dtype": volume.dtype, "photometric": "minisblack"}
-    if voxel := volume.details.get("voxel_size"):
+    # The tags hold a ratio of 32-bit integers. Any other size is left to the record.
+    if (voxel := volume.details.get("voxel_size")) and 2**-31 < 10 / voxel < 2**31:
         options |= {"resolution": (10 / voxel,) * 2, "resolutionunit": "CENTIMETER"}
     return {**options, "rowsperstrip": volume.shape[1], "align": BLOCK, "software": "gdsbatch"}
 

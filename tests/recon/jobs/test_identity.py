@@ -92,6 +92,15 @@ def test_slices_from_before_and_after_a_correction_are_not_mixed(
     assert attempt(scan, output, restart=True, **ROOMY).slices_resumed == 0
 
 
+def correct_the_reader(monkeypatch, revisions):
+    def corrected(scan, *arguments):
+        return real(scan, *arguments) | revisions
+
+    real = recon.Scan._reader_revisions
+    monkeypatch.setattr(recon.Scan, "_reader_revisions", corrected)
+
+
+@pytest.mark.filterwarnings("ignore:the detector's edges")
 def test_a_job_has_the_revisions_of_only_what_it_uses(scan, tmp_path, monkeypatch):
     def revisions(name, **options):
         attempt(scan, tmp_path / name, slices="60:61", **ROOMY, **options)
@@ -100,7 +109,7 @@ def test_a_job_has_the_revisions_of_only_what_it_uses(scan, tmp_path, monkeypatc
 
     assert revisions("plain.h5") == {}
     assert any("rings" in name for name in revisions("rings.h5", rings="all"))
-    monkeypatch.setattr(recon.Scan, "_revisions", {"flips are applied": 3})
+    correct_the_reader(monkeypatch, {"flips are applied": 3})
     assert revisions("reader.h5") == {"flips are applied": 3}
 
 
@@ -108,7 +117,7 @@ def test_a_corrected_reader_is_named_instead_of_the_angles_that_it_changes(
     scan, tmp_path, monkeypatch
 ):
     interrupt(scan, tmp_path / "out.h5")
-    monkeypatch.setattr(recon.Scan, "_revisions", {"the sense of the angles": 1})
+    correct_the_reader(monkeypatch, {"the sense of the angles": 1})
     with refusal("partial was begun by .*the sense of the angles.*--restart"):
         attempt(scan, tmp_path / "out.h5", angles="180:0")
     with refusal("--filter was ramp.*the sense of the angles.*--restart"):

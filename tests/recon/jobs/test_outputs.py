@@ -91,6 +91,12 @@ def test_the_voxel_size_is_where_viewers_look(scan, tmp_path):
     assert (float(pixels["PhysicalSizeZ"]), pixels["PhysicalSizeZUnit"]) == (2, "µm")
 
 
+@pytest.mark.parametrize("name", ["out.tif", "out"])
+def test_a_voxel_too_small_for_tiffs_tags_is_in_the_record(scan, tmp_path, name):
+    recon.reconstruct(scan, tmp_path / name, **OPTIONS | {"pixel_size": "0.001nm"})
+    assert record_of(tmp_path / name)["voxel_size"] == pytest.approx(1e-9)
+
+
 def test_ome_zarr_is_valid_and_its_pyramid_is_the_volumes_means(scan, tmp_path, device):
     recon.reconstruct(scan, tmp_path / "a.zarr", size=1100, slices="2:5", device=device, **OPTIONS)
     group = zarr.open_group(tmp_path / "a.zarr", mode="r")
