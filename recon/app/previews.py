@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
@@ -65,6 +66,7 @@ def make_preview(
     """`options` are parsed; `output` and `sweep` are as the user gave them, or None."""
     path = None if output is None else user_path(output, "the output")
     swept = None if sweep is None else Sweep.of(sweep)
+    messages.show = messages.show and _once_for_each_kind(messages.show)
     previewer = Previewer(scan, swept.added_to(options) if swept else options, messages, steps)
     request, context = previewer.request, previewer.context
     is_stack = path is not None and _check_output(path, request)
@@ -97,6 +99,18 @@ def make_preview(
             path.parent.mkdir(parents=True, exist_ok=True)
             _save_stack(path, result) if is_stack else write_whole(path, png)
     return result
+
+
+def _once_for_each_kind(show: Callable[[str], None]) -> Callable[[str], None]:
+    """Every image may give the same warning with other numbers. `Preview.warnings` has them all."""
+    kinds = set()
+
+    def show_if_new(message: str) -> None:
+        if (kind := re.sub(r"[\d.]+", "", message)) not in kinds:
+            kinds.add(kind)
+            show(message)
+
+    return show_if_new
 
 
 def _trials(previewer: Previewer, sweep: Sweep | None) -> tuple[list[Trial], list[str]]:

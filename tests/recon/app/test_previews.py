@@ -98,6 +98,13 @@ def test_each_swept_array_gives_its_own_image(name):
         assert relative_error(image, slice_of(scan, 0, **{name: value})) < 1e-5
 
 
+def test_a_warning_is_not_repeated_for_every_image(scan):
+    with pytest.warns(UserWarning, match="arc are missing") as shown:
+        made = recon.preview(scan, center=33.25, sweep=("views", ["0:50", "0:60", "0:70"]))
+    assert made.labels == ["views 0:50", "views 0:60", "views 0:70"]
+    assert (len(shown), len(made.warnings)) == (1, 3)
+
+
 def test_a_sweep_may_include_the_default(scan):
     made = recon.preview(scan, sweep=("center", ["auto", 30, 31]))
     assert made.labels[0] == "center auto"
