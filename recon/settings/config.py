@@ -61,7 +61,8 @@ def load_toml(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Text, ranges and lengths with units need "
             "plain quotes, and decimals a point"
         ) from None
-    if (version := table.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = table.pop("format_version", FORMAT_VERSION)
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise InputError(f"{path} has format version {version}, which needs a newer gdsbatch")
     return table
 
@@ -105,7 +106,7 @@ def stored_options(table: Mapping[str, Any], folder: Path, where: str) -> dict[s
 def _relative_to(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
         return [_relative_to(each, folder) if isinstance(each, str) else each for each in value]
-    if not isinstance(value, str) or _NOT_A_PATH.fullmatch(value):
+    if not isinstance(value, str) or not value or _NOT_A_PATH.fullmatch(value):
         return value
     return os.path.join(folder, os.path.expanduser(value))
 
