@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
@@ -34,14 +34,20 @@ class _Stopped(BaseException):
     """
 
 
+# The watching thread also needs it, if it forces the exit before the stack has unwound.
+_stopped = _Stopped()
+
+
 def _stop(number: int, _: object) -> NoReturn:
     for each in _SIGNALS:
         signal.signal(each, lambda *_: None)
-    raise _Stopped(number)
+    _stopped.args = (number,)
+    raise _stopped
 
 
-def _exit_now(number: int, notes: Iterable[str] = ()) -> NoReturn:
+def _exit_now(number: int) -> NoReturn:
     """Exit at once, without joining threads or running destructors."""
+    notes = getattr(_stopped, "__notes__", ())
     lines = [f"stopped by {signal.Signals(number).name}", *map(as_flags, notes), ""]
     os.write(2, os.fsencode("\n".join(lines)))
     os._exit(128 + number)
@@ -99,7 +105,7 @@ def run(command: click.Command, name: str) -> NoReturn:
         command(prog_name=name)
     except _Stopped as stopped:
         sys.stdout.flush()
-        _exit_now(stopped.args[0], getattr(stopped, "__notes__", ()))
+        _exit_now(stopped.args[0])
     except Error as error:
         lines = [f"error: {error}", *getattr(error, "__notes__", ())]
         print(*map(as_flags, lines), sep="\n", file=sys.stderr)
