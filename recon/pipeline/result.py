@@ -24,6 +24,8 @@ class Result:
     dtype: str
     units: str
     voxel_size: float | None
+    # The first voxel's centre as (z, y, x), in the volume's unit of length.
+    origin: tuple[float, float, float]
     # What an integer volume's 0 and largest value stand for.
     output_range: tuple[float, float] | None
     clipped_fraction: float
@@ -154,6 +156,7 @@ def result_of(
         "dtype": request.options.dtype,
         "units": request.units,
         "voxel_size": job.voxel_size,
+        "origin": job.origin,
         "output_range": job.encoding.span,
         "clipped_fraction": job.clipped_fraction(context.damage),
         "algorithm": job.algorithm(context.device).name,
