@@ -109,3 +109,19 @@ def test_a_bug_or_a_request_for_detail_shows_the_whole_traceback(execute, tmp_pa
     )
     for outputs in shown:
         assert any("api.py" in line for line in traceback_of(outputs))
+
+
+def test_an_interrupt_says_that_the_work_is_kept(execute, tmp_path):
+    write_scan(tmp_path / "a.h5", **counts_scan(rows=200))
+    start = """import recon
+def stop(block, rows):
+    if rows.start > 150:
+        raise KeyboardInterrupt
+    return block
+steps = [recon.Step(stop)]"""
+    call = 'recon.reconstruct("a.h5", "b.h5", center=33, memory_limit="2MiB", steps=steps)'
+    _, outputs = execute(start, call, allow_errors=True)
+    _, line, name, note = traceback_of(outputs)
+    assert (line.strip(), name) == (call, "KeyboardInterrupt")
+    assert "kept" in note
+    assert "/200 slices when stopped" in outputs[0].data["text/plain"]
