@@ -8,20 +8,23 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import shutil
+import tempfile
 import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gdsbatch.read import delivery
+from gdsbatch.read import delivery, kept
 from gdsbatch.read.cache.recent import Recent
 from gdsbatch.runtime.device import choose_device
 from gdsbatch.runtime.driver import gpu_count
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.mounts import is_in_memory
 from gdsbatch.transport import queue
-from gdsbatch.transport.engines import ENGINES
-from gdsbatch.transport.engines.cufile import CufileEngine
+from gdsbatch.transport.client import Client
+from gdsbatch.transport.engines import ENGINES, INTERNAL_ENGINES
+from gdsbatch.transport.engines.cufile import CufileEngine, PlainCufileEngine
 from tests import commands, emulation
 from tests.doubles import CufileDouble, GatedEngine
 
@@ -122,17 +125,20 @@ def install_engine(monkeypatch):
     monkeypatch.setattr(queue, "_lanes", dict(queue._lanes))
 
     def install(name, engine):
-        monkeypatch.setitem(ENGINES, name, lambda: engine)
+        monkeypatch.setitem(ENGINES if name in ENGINES else INTERNAL_ENGINES, name, lambda: engine)
         queue._lanes.pop(name, None)
+        kept.fetchers.clear()
         return engine
 
-    return install
+    yield install
+    kept.fetchers.clear()
 
 
 @pytest.fixture
 def cufile_double(install_engine):
     library = CufileDouble()
     install_engine("cufile", CufileEngine(library))
+    install_engine("cufile-plain", PlainCufileEngine(library))
     yield library
     assert not library.misuse
 
@@ -159,13 +165,22 @@ def route(request, tmp_path):
     elif gpu_count():
         (tmp_path / "probe").write_bytes(b"x")
         try:
-            client = queue.Client(engine, write=False)
+            client = Client(engine, write=False)
             client.check(tmp_path / "probe")
             client.close()
         except InputError as error:
             _lacking("GPU", str(error))
         (tmp_path / "probe").unlink()
     return {"device": device, "engine": engine}
+
+
+@pytest.fixture
+def in_memory():
+    """A folder on tmpfs."""
+    if not is_in_memory(Path("/dev/shm")):
+        pytest.skip("there is no tmpfs at /dev/shm")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

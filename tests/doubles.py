@@ -2,17 +2,20 @@
 
 import ctypes
 import fcntl
+import functools
 import itertools
 import os
 import random
 import threading
+import time
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
 from gdsbatch.transport.engines.posix import PosixEngine
 
-COMPLETE, FAILED, CANCELED = 16, 64, 8
+PENDING, COMPLETE, FAILED, CANCELED = 2, 16, 64, 8
 
 
 def _at(address, dtype, count=1):
@@ -25,6 +28,7 @@ class CufileDouble:
 
     `moved` counts bytes by direction, and `eligible` those that real hardware could move by DMA.
     `fault(opcode, offset, size)` may return a (status, ret) to report instead of doing the I/O.
+    Buffers can be registered up to `bar1` bytes.
     """
 
     _batch = np.dtype(
@@ -57,6 +61,8 @@ class CufileDouble:
         self.fault = lambda opcode, offset, size: None
         self.files, self.buffers, self._batches = {}, {}, {}
         self._numbers, self._random = itertools.count(1), random.Random(0)
+        self.bar1, self._cancelled = 1 << 40, set()
+        self.cuFileRead, self.cuFileWrite = (functools.partial(self._plain, n) for n in (0, 1))
 
     def handle_register(self, address):
         description = _at(address, self.descr_dtype)[0]
@@ -68,6 +74,8 @@ class CufileDouble:
         del self.files[handle]
 
     def buf_register(self, address, size, flags):
+        if sum(self.buffers.values()) + size > self.bar1:
+            raise RuntimeError("GPU_MEMORY_PINNING_FAILED (5036)")
         self.buffers[address] = size
 
     def buf_deregister(self, address):
@@ -91,21 +99,38 @@ class CufileDouble:
             self.misuse.append("a batch handle was overfilled")
         pending += entries
         self.submitted.append(count)
-        if sum(len(each) for _, each in self._batches.values()) > 64:
+        if sum(len(each) for _, each in list(self._batches.values())) > 64:
             self.misuse.append("more than 64 entries in flight hang compatibility mode")
 
     def batch_io_get_status(self, handle, least, count_address, events_address, timeout):
         """Ends only some of the entries, in any order. The I/O happens as late as it can."""
         count, pending = _at(count_address, np.uint32), self._batches[handle][1]
+        if handle in self._cancelled:
+            self._cancelled.remove(handle)
+            ended = [(entry[-1], CANCELED, 0) for entry in pending]
+            _at(events_address, self.io_events_dtype, len(ended))[:] = ended
+            count[0], pending[:] = len(ended), []
+            return
         self._random.shuffle(pending)
         ending = self._random.randint(least, min(int(count[0]), len(pending)))
         events = _at(events_address, self.io_events_dtype, int(count[0]))
         for number in range(ending):
-            events[number] = self._carry_out(*pending.pop())
+            entry = pending.pop(0)
+            events[number] = self._carry_out(*entry)
+            if events[number]["status"] == PENDING:
+                pending.append(entry)
         count[0] = ending
 
     def batch_io_cancel(self, handle):
-        self.fault = lambda *_: (CANCELED, 0)
+        self._cancelled.add(handle)
+
+    def _plain(self, opcode, file, base, size, offset, start):
+        self.submitted.append("plain")
+        result = self._carry_out(1, ((base, offset, start, size),), file, opcode, 0)[2]
+        if result < 2**63:
+            return result
+        ctypes.set_errno(2**64 - result)
+        return -1
 
     def _carry_out(self, mode, place, file, opcode, cookie):
         ((base, offset, start, size),) = place
@@ -127,30 +152,46 @@ class CufileDouble:
         return cookie, COMPLETE, moved
 
 
+class Entry(NamedTuple):
+    """One transfer, as a double sees it."""
+
+    offset: int
+    size: int
+    write: bool
+    buffer: object
+    handle: int = -1
+
+
 class GatedEngine(PosixEngine):
-    """Holds back the entries for which `holds(entry)` is true, until the gate is opened."""
+    """Holds back the transfers for which `holds(entry)` is true. `served` has those let through."""
 
     depth = 64
 
     def __init__(self):
-        super().__init__()
         self.holds = lambda entry: False
-        self.held, self.cancelled = [], []
+        self.held, self.served = [], []
         self._lock = threading.Lock()
 
-    def submit(self, entries):
-        with self._lock:
-            self.held += entries
+    def tasks(self, buffer, transfers, write, pace):
+        """A task for each transfer."""
+        tasks = []
+        for number, (_, offset, size, _, _) in enumerate(transfers.each()):
+            for task in super().tasks(buffer, transfers.rows([number]), write, pace):
+                entry = Entry(offset, size, write, buffer)
+                task.move = functools.partial(self._move, entry, task.move)
+                tasks.append(task)
+        return tasks
 
-    def poll(self, seconds):
+    def _move(self, entry, move, handles):
+        entry = entry._replace(handle=handles[0].descriptor)
         with self._lock:
-            passing = [entry for entry in self.held if not self.holds(entry)]
-            self.held = [entry for entry in self.held if entry not in passing]
-        super().submit(passing)
-        return super().poll(seconds)
-
-    def cancel(self, entries):
-        self.cancelled += entries
+            self.held = [*self.held, entry]
+        while self.holds(entry):
+            time.sleep(0.002)
+        with self._lock:
+            self.held = [each for each in self.held if each is not entry]
+            self.served.append(entry._replace(buffer=None))
+        move(handles)
 
     def open_gate(self):
         self.holds = lambda entry: False

@@ -23,7 +23,7 @@ with_kernels = pytest.mark.parametrize(
     "decoder", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 
-_KERNELS = {"bitshuffle": ("walk", "decode", "encode"), "expand": ("decode",)}
+_KERNELS = {"bitshuffle": ("walk", "decode", "encode", "seal"), "expand": ("decode",)}
 _BEFORE = """
 #include <cstring>
 #include <ucontext.h>

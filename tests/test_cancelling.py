@@ -1,4 +1,4 @@
-"""Reads that are no longer wanted: those not begun are dropped, and stalled ones are cancelled."""
+"""Reads that are no longer wanted: those not begun are dropped, and stalled ones are given up."""
 
 import threading
 
@@ -62,14 +62,13 @@ def test_closing_an_array_drops_the_reads_not_begun_and_waits_for_the_rest(path,
         list(stream)
 
 
-def test_reads_that_time_out_are_cancelled_and_the_array_reads_on(path, gated, monkeypatch):
+def test_reads_that_time_out_are_given_up_and_the_array_reads_on(path, gated, monkeypatch):
     with gdsbatch.open(path, **OPTIONS) as array:
         gated.holds = lambda entry: True
         with monkeypatch.context() as patch:
             patch.setenv("GDSBATCH_TIMEOUT", "0.2")
             with pytest.raises(StorageError, match="no answer"):
                 array[3, :8]
-        wait_until(lambda: gated.cancelled)
-        assert gated.cancelled == gated.held
+        assert all(entry.buffer.retired for entry in gated.held)
         gated.open_gate()
         np.testing.assert_array_equal(array[4], VALUES[4])

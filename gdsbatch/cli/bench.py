@@ -1,5 +1,6 @@
 """`gdsbatch bench`: latency and throughput against request size, with and without coalescing."""
 
+import functools
 import json
 import os
 import statistics
@@ -22,10 +23,11 @@ from gdsbatch.runtime.errors import InputError, StorageError, reported_as
 from gdsbatch.runtime.files import File
 from gdsbatch.runtime.lazy import lazy_module
 from gdsbatch.runtime.sizes import GIB, KIB, MIB, format_size, parse_size
-from gdsbatch.transport.engines import ENGINES
+from gdsbatch.transport.client import Client
+from gdsbatch.transport.engines import ENGINES, lane_name
 from gdsbatch.transport.gds import gds_mode
-from gdsbatch.transport.queue import Client, Transfer
 from gdsbatch.transport.staging import Staging
+from gdsbatch.transport.transfers import Transfers
 
 figures = lazy_module("matplotlib.figure")
 
@@ -95,24 +97,22 @@ def _without_coalescing(
 ) -> tuple[float, float]:
     offsets = offsets[:_UNMERGED_REQUESTS]
     room = min(_UNMERGED_BUFFER, len(offsets) * request)
-    transfers = [
-        Transfer(file.path, offset, request, request, number * request % room)
-        for number, offset in enumerate(offsets.tolist())
-    ]
+    transfers = Transfers.of(offsets, request, np.arange(len(offsets)) * request % room)
     drop_from_cache(file.path)
     with (
-        closing(Client(engine, write=False)) as client,
+        closing(Client(lane_name(engine, device, file.path, False), write=False)) as client,
         closing(Staging(client.engine, device, room, 1)) as staging,
     ):
         client.check(file.path)
         with staging.borrowed() as buffer:
-            client.run(buffer, transfers[: client.engine.depth])
-            singles = transfers[-_LATENCY_SAMPLES:]
+            read = functools.partial(client.run, buffer, [file.path])
+            read(transfers.rows(slice(4 * client.engine.depth)))
+            singles = np.arange(len(offsets))[-_LATENCY_SAMPLES:, None]
             latency = statistics.median(
-                _cold_seconds(file, client.run, buffer, [one]) for one in singles
+                _cold_seconds(file, read, transfers.rows(n)) for n in singles
             )
-            seconds = _cold_seconds(file, client.run, buffer, transfers)
-    return latency, len(transfers) * request / seconds
+            seconds = _cold_seconds(file, read, transfers)
+    return latency, len(offsets) * request / seconds
 
 
 def _with_coalescing(

@@ -4,18 +4,26 @@ from pathlib import Path
 from typing import Any
 
 from gdsbatch.runtime.errors import InputError
-from gdsbatch.transport.gds import has_dma_route, run_probe
+from gdsbatch.transport.gds import has_dma_route, remember, run_probe
 
 _WITH_DMA = ("ext4", "xfs", "lustre", "nfs", "nfs4", "gpfs", "wekafs", "beegfs")
 
 
 def examine(path: Path, device: str, seconds: float) -> dict[str, Any]:
-    """The probe's findings, with `gds`, `engine`, `verdict` and `advice` added."""
+    """The probe's findings, with `gds`, `engine`, `verdict` and `advice` added.
+
+    They replace the answer that runs have cached for this mount.
+    """
     findings = run_probe(path, device, seconds)
     if findings.get("exists") is False:
         raise InputError(f"{path} does not exist")
+    remember(path, findings)
+    if "dma" in findings:
+        calls = findings["dma"]["read"]
+        has_kvikio = "plain" in calls and findings["kvikio"]
+        findings["direct_engines"] = ["cufile"] * bool(calls) + ["kvikio"] * has_kvikio
     gds, verdict, advice = diagnose(findings, has_dma_route())
-    engine = next(iter(findings.get("direct_engines") or ()), "posix")
+    engine = "cufile" if gds == "direct" else "posix"
     conclusions = {"gds": gds, "engine": engine, "verdict": verdict, "advice": advice}
     return {"path": str(path), **findings, **conclusions}
 
@@ -23,8 +31,11 @@ def examine(path: Path, device: str, seconds: float) -> dict[str, Any]:
 def diagnose(findings: dict[str, Any], has_route: bool) -> tuple[str, str, str]:
     """The GDS mode, a sentence that explains it, and advice."""
     step, kind = findings.get("step", "starting Python"), findings.get("file_system")
-    if engines := findings.get("direct_engines"):
-        return "direct", f"GPUDirect Storage works here, with the {engines[0]} engine.", "Nothing."
+    if (dma := findings.get("dma", {})).get("read") and "timed_out" not in findings:
+        if dma.get("write") == []:
+            advice = "Nothing: --engine auto writes with posix. Check the mount's settings."
+            return "direct", "GPUDirect Storage works here for reading, but not writing.", advice
+        return "direct", "GPUDirect Storage works here, with the cufile engine.", "Nothing."
     if "timed_out" in findings:
         verdict = f"The check gave up after {findings['timed_out']:g} s, while {step}."
         advice = "Check that the storage answers and nvidia-smi runs. --engine posix avoids cuFile."
@@ -42,9 +53,9 @@ def diagnose(findings: dict[str, Any], has_route: bool) -> tuple[str, str, str]:
             "Ask an administrator to install the nvidia-gds package and run `modprobe nvidia_fs`, "
             "or for NVMe to set use_pci_p2pdma in /etc/cufile.json."
         )
-    elif "direct_engines" not in findings:
-        verdict = "cuFile reads work, but its statistics, the only proof of DMA, could not be read."
-        advice = "Upgrade to cuFile 1.15 or later, or choose --engine cufile yourself."
+    elif not dma:
+        verdict = f"cuFile reads work, but the check crashed while {step}."
+        advice = "Upgrade cuFile, or choose --engine cufile yourself."
         return "unknown", verdict, advice
     elif kind not in _WITH_DMA:
         reason = f"{kind} file systems have no DMA path"
@@ -68,6 +79,10 @@ def report(findings: dict[str, Any]) -> str:
         "cuFile": version and f"{version // 1000}.{version % 1000 // 10}",
         "KvikIO": "kvikio" in findings and ("installed" if findings["kvikio"] else "not installed"),
         "GDS": findings["gds"],
+        **{
+            f"DMA to {direction}": " and ".join(kinds) + " calls" if kinds else "none"
+            for direction, kinds in findings.get("dma", {}).items()
+        },
         "--engine auto": findings["engine"],
     }
     lines = [f"{name:<15}{value}" for name, value in rows.items() if value]

@@ -1,5 +1,6 @@
 """Indexing keys, checked and reduced to runs of indices along each axis."""
 
+import functools
 import math
 import operator
 from dataclasses import dataclass
@@ -50,6 +51,18 @@ class Selection:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def pattern(self) -> tuple[tuple[int, int], ...] | None:
+        """Each axis's length and step, if the selection is one box taken forwards."""
+        if any(len(axis.starts) != 1 or axis.reverse for axis in self.axes):
+            return None
+        return tuple([(axis.length, axis.step) for axis in self.axes])
+
+    @property
+    def corner(self) -> list[int]:
+        """The first index along each axis, of a selection that has a `pattern`."""
+        return [axis.starts.item() for axis in self.axes]
+
 
 def select(key: Any, shape: tuple[int, ...]) -> Selection:
     """Integers, slices, `...`, and at most one list or mask, which keeps its axis as in h5py."""
@@ -65,6 +78,9 @@ def select(key: Any, shape: tuple[int, ...]) -> Selection:
         if isinstance(item, slice):
             axes.append(_from_slice(item, extent))
             kept.append(axes[-1].length)
+            continue
+        if (type(item) is int or isinstance(item, np.integer)) and -extent <= item < extent:
+            axes.append(_run(int(item) % extent, 1, 1, False))
             continue
         indices = to_numpy(item)
         axes.append(_from_indices(indices, extent, item))
@@ -83,9 +99,13 @@ def _from_slice(item: slice, extent: int) -> AxisSelection:
         raise IndexingError(f"cannot index with {item}: {error}") from error
     start = min(indices[0], indices[-1]) if indices else 0
     step = abs(operator.index(indices.step)) if len(indices) > 1 else 1
-    return AxisSelection(
-        np.array([start]), np.array([len(indices)]), len(indices), step, indices.step < 0
-    )
+    return _run(start, len(indices), step, indices.step < 0)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _run(start: int, length: int, step: int, reverse: bool) -> AxisSelection:
+    """Cached, since a stream's keys repeat most of their axes and each key's time counts."""
+    return AxisSelection(np.array([start]), np.array([length]), length, step, reverse)
 
 
 def _from_indices(indices: np.ndarray, extent: int, item: Any) -> AxisSelection:

@@ -39,6 +39,10 @@ class _Source(Reader):
         self.streamer = Streamer(*self._settings)
         super().__init__(self.streamer.fetcher)
 
+    def close(self) -> None:
+        super().close()
+        self.streamer.unmap()
+
     def check_fits(self, elements: int, purpose: str = "") -> None:
         if (nbytes := elements * self.layout.stored.itemsize) > self.room:
             purpose = purpose or f"a result of {format_size(nbytes)} from {self.layout.name}"
@@ -219,7 +223,9 @@ class DiskArray:
         --------
         >>> rows = scan[:, 100:108]
         """
-        (array,) = self._read([self._select(key)])
+        selection = self._select(key)
+        if (array := self._source.streamer.read_at_once(selection)) is None:
+            (array,) = self._read([selection])
         return array
 
     def __iter__(self) -> Iterator[Array]:

@@ -15,7 +15,7 @@ from gdsbatch.formats.codecs.bitshuffle import HEADER, LENGTH
 from gdsbatch.formats.codecs.blockwise import decode_blocks, walk_blocks
 from gdsbatch.formats.codecs.framing import Framing
 from gdsbatch.formats.layout import Layout
-from gdsbatch.read.coalesce import Parts, Requests, coalesce, fill_batches, repeat_counted
+from gdsbatch.read.coalesce import Parts, Requests, coalesce, fill_batches
 from gdsbatch.read.counts import Counts
 from gdsbatch.read.delivery import Delivery, by_extent, whole_chunks
 from gdsbatch.read.fetcher import finish
@@ -23,6 +23,7 @@ from gdsbatch.read.slab import Slab, column_of
 from gdsbatch.runtime.device import address_of
 from gdsbatch.runtime.sizes import round_up
 from gdsbatch.transport.engines.base import Buffer
+from gdsbatch.transport.transfers import repeat_counted
 
 
 class _NeededBlocks(NamedTuple):

@@ -1,22 +1,23 @@
 """Cutting a selection into boxes: strided copies, each from one chunk into the result."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import AxisSelection, Selection
-from gdsbatch.read.coalesce import repeat_counted, split
+from gdsbatch.read.coalesce import split
 from gdsbatch.read.decoder import decoder_of
 from gdsbatch.runtime.sizes import BLOCK
+from gdsbatch.transport.transfers import repeat_counted
 
 _BOX_AXES = 3
+_PATTERNS_KEPT = 4
 
 
-@dataclass(frozen=True)
-class Boxes:
+class Boxes(NamedTuple):
     """Copies of up to three dimensions, as arrays with one row for each box.
 
     Box i has the shape `counts[i]`. Its source is within `span[i]` bytes from byte `start[i]` of
@@ -77,6 +78,50 @@ def cut_into_boxes(layout: Layout, selection: Selection, largest: int) -> Boxes:
         extent, start, place, counts = (each[stored] for each in (extent, start, place, counts))
     span = (counts - 1) @ strides[:_BOX_AXES] + item
     return Boxes(extent, start, span, place, counts, strides, has_holes)
+
+
+class BoxCutter:
+    """Cuts a stream's selections. Most are the one before moved along, and so are their boxes."""
+
+    def __init__(self, layout: Layout, largest: int) -> None:
+        self._layout, self._largest = layout, largest
+        self._has_every_chunk = len(layout.extents.chunk) == math.prod(layout.grid)
+        order = list(layout.order or range(len(layout.shape)))
+        stored = _strides([layout.chunks[axis] for axis in order], layout.stored.itemsize)
+        # For each axis: its chunks' width, or 0 if it has one chunk; and what a step along it adds.
+        self._axes = [
+            (0, stored[order.index(axis)]) if count == 1 else (layout.chunks[axis], step)
+            for axis, (count, step) in enumerate(
+                zip(layout.grid, _strides(layout.grid, 1), strict=True)
+            )
+        ]
+        self._known: dict[Hashable, tuple[Boxes, int, int, int]] = {}
+
+    def cut(self, selection: Selection) -> tuple[Boxes, int]:
+        """A non-empty selection's boxes, and the requests that they make."""
+        if not (self._has_every_chunk and (pattern := selection.pattern)):
+            return self._cut_afresh(selection)
+        extent, start, within = 0, 0, []
+        for first, (width, step) in zip(selection.corner, self._axes, strict=True):
+            if width:
+                extent += first // width * step
+                within.append(first % width)
+            else:
+                start += first * step
+        key = pattern, *within
+        if key not in self._known:
+            if len(self._known) == _PATTERNS_KEPT:
+                self._known.clear()
+            self._known[key] = *self._cut_afresh(selection), extent, start
+        boxes, requests, old_extent, old_start = self._known[key]
+        moved = boxes.extent + (extent - old_extent), boxes.start + (start - old_start)
+        return Boxes(*moved, *boxes[2:]), requests
+
+    def _cut_afresh(self, selection: Selection) -> tuple[Boxes, int]:
+        boxes = cut_into_boxes(self._layout, selection, self._largest)
+        if decoder_of(self._layout).is_needed:
+            return boxes, len(np.unique(boxes.extent))
+        return boxes, count_ranges(boxes, self._layout.stored.itemsize)
 
 
 def count_ranges(boxes: Boxes, item: int) -> int:

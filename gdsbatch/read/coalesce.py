@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gdsbatch.runtime.sizes import BLOCK, round_down, round_up
+from gdsbatch.transport.transfers import Transfers, repeat_counted
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,6 @@ class Requests(NamedTuple):
     size: np.ndarray
 
 
-class Transfers(NamedTuple):
-    """Aligned reads, each to offset `staged` of its batch's buffer.
-
-    The first `needed` bytes must arrive. The rest is padding, which may pass the end of the file.
-    """
-
-    file: np.ndarray
-    offset: np.ndarray
-    size: np.ndarray
-    needed: np.ndarray
-    staged: np.ndarray
-
-
 class Parts(NamedTuple):
     """Where requests lie in a buffer: `size` bytes at `staged` are from byte `skip` of `request`.
 
@@ -80,16 +68,7 @@ class ReadPlan:
     def batch(self, index: int) -> tuple[Transfers, Parts]:
         transfers = slice(*self.transfer_edges[index : index + 2])
         parts = slice(*self.part_edges[index : index + 2])
-        return (
-            Transfers(*(column[transfers] for column in self.transfers)),
-            Parts(*(column[parts] for column in self.parts)),
-        )
-
-
-def repeat_counted(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For counts [2, 0, 3]: the owners [0, 0, 2, 2, 2] and the ranks [0, 1, 0, 1, 2]."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+        return self.transfers.rows(transfers), Parts(*(column[parts] for column in self.parts))
 
 
 def split(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,16 +8,17 @@ import numpy as np
 
 from gdsbatch.formats.codecs import DecodeError, decode
 from gdsbatch.formats.layout import Layout
-from gdsbatch.read import scatter
-from gdsbatch.read.coalesce import Parts, ReadPlan, Requests, repeat_counted
+from gdsbatch.read.coalesce import Parts, ReadPlan, Requests
 from gdsbatch.read.counts import Counts
 from gdsbatch.read.decoder import decoder_of
 from gdsbatch.read.fetcher import Fetcher
 from gdsbatch.read.slab import Slab, column_of
 from gdsbatch.runtime.device import Array, address_of, to_numpy
 from gdsbatch.runtime.errors import StorageError
+from gdsbatch.transport import scatter
 from gdsbatch.transport.engines.base import Buffer
 from gdsbatch.transport.queue import Flow
+from gdsbatch.transport.transfers import repeat_counted
 
 
 def whole_chunks(layout: Layout, extent: np.ndarray) -> Requests:
@@ -62,6 +63,7 @@ class Delivery:
         table[:, scatter.SOURCE] = sources
         self.allocated()
         scatter.scatter(self.fetcher.device, table, self._strides, self.layout.stored)
+        self.fetcher.device.synchronize()
 
     def start_plain(self, plan: ReadPlan) -> list[Future[None]]:
         """Start reading uncompressed data. `plan` has one request for each box."""

@@ -1,7 +1,9 @@
 """Executing read plans: threads read each batch into a staging buffer, and then deliver it."""
 
+import functools
 import logging
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -14,17 +16,22 @@ from gdsbatch.runtime.device import Device
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.files import File
 from gdsbatch.runtime.sizes import BLOCK, MIB, round_down, round_up
-from gdsbatch.transport.engines import choose_engine
+from gdsbatch.transport.client import Client
+from gdsbatch.transport.engines import lane_name
 from gdsbatch.transport.engines.base import Buffer
 from gdsbatch.transport.pace import measured_pace
-from gdsbatch.transport.queue import Client, Flow, Transfer
+from gdsbatch.transport.queue import Flow
 from gdsbatch.transport.staging import Staging
+from gdsbatch.transport.transfers import Task, Transfers
 
 log = logging.getLogger(__name__)
 
 _STAGING_SHARE = 16
 _MOST_STAGING = 256 * MIB
 _LARGEST_BUFFER = 32 * MIB
+# Python's work is for each batch, so a GPU's batches may be larger, where their buffers need not
+# fit its BAR1 window.
+LARGE_BUFFER = 128 * MIB
 _SMALLEST_BUFFER = 4 * BLOCK
 _USUAL_BUFFERS = 4
 # Transfers are cut at the size where a request costs this fraction of what its bytes do.
@@ -40,7 +47,7 @@ def staging_for(
 
     It aims for `buffers` of them, of at most `largest` bytes, but each holds at least `whole`.
     """
-    total = min(limit // _STAGING_SHARE, _MOST_STAGING)
+    total = min(limit // _STAGING_SHARE, max(_MOST_STAGING, buffers * min(largest, LARGE_BUFFER)))
     size = min(round_down(total // buffers), largest)
     size = max(size, _SMALLEST_BUFFER, round_up(whole) + BLOCK)
     return size, max(total // size, 1)
@@ -48,13 +55,14 @@ def staging_for(
 
 class _Batch(NamedTuple):
     future: Future[None]
-    plan: ReadPlan
-    number: int
-    deliver: Deliver
+    fetch: Callable[[], None]
 
 
 class Fetcher:
-    """Reads `files` through `count` staging buffers of `size` bytes, with a thread for each."""
+    """Reads `files` through `count` staging buffers of `size` bytes, with a thread for each.
+
+    With `may_shrink`, an engine that registers its buffers gets smaller ones.
+    """
 
     def __init__(
         self,
@@ -64,16 +72,20 @@ class Fetcher:
         size: int,
         count: int,
         tally: Tally | None = None,
+        may_shrink: bool = False,
     ) -> None:
         self.device, self.tally = device, tally or Tally()
         self._paths = [file.path for file in files]
         inodes = {file.path: file.inode for file in files}
-        engine = choose_engine(engine, device, self._paths[0])
+        engine = lane_name(engine, device, self._paths[0], write=False)
         self._client = Client(engine, write=False, inodes=inodes)
         self.engine = self._client.engine
+        if self.engine.registers and may_shrink and size > _LARGEST_BUFFER:
+            size, count = _LARGEST_BUFFER, min(size * count, _MOST_STAGING) // _LARGEST_BUFFER
         self._staging = Staging(self.engine, device, size, count)
         self._threads = ThreadPoolExecutor(count, "gdsbatch-read", device.start_thread)
         self._waiting: dict[Flow, deque[_Batch]] = {}
+        self._flows: weakref.WeakSet[Flow] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._closed = False
         try:
@@ -82,40 +94,42 @@ class Fetcher:
         except BaseException:
             self.close()
             raise
-        self.costs = self._client.pace.costs
-        transfer = max(costs.size_for(_OVERHEAD) for costs in (self.costs, self.engine.costs))
-        self.limits = Limits(self.costs.gap, min(transfer, self.engine.largest), size)
+        self.pace = self._client.pace
+        transfer = max(costs.size_for(_OVERHEAD) for costs in (self.pace.costs, self.engine.costs))
+        self.limits = Limits(self.pace.costs.gap, min(transfer, self.engine.largest), size)
         log.info("%d staging buffers on %s, %s", count, device, self.limits)
 
     def start(self, plan: ReadPlan, deliver: Deliver, flow: Flow) -> list[Future[None]]:
         """Queue a plan's batches. `deliver` must be done with the buffer when it returns."""
-        batches = [_Batch(Future(), plan, number, deliver) for number in range(plan.batches)]
+        fetch = functools.partial(self._fetch, plan, deliver, flow)
+        return self._queue([functools.partial(fetch, n) for n in range(plan.batches)], flow)
+
+    def start_tasks(self, tasks: list[Task], flow: Flow) -> list[Future[None]]:
+        """Queue tasks that need no staging buffer."""
+        return self._queue(
+            [functools.partial(self._client.perform, tasks, self._paths, flow)], flow
+        )
+
+    def _queue(self, fetches: list[Callable[[], None]], flow: Flow) -> list[Future[None]]:
+        batches = [_Batch(Future(), fetch) for fetch in fetches]
         with self._lock:
             self.check_open()
             if flow.has_ended:
                 raise CancelledError
             for batch in batches:
+                self._flows.add(flow)
                 self._waiting.setdefault(flow, deque()).append(batch)
                 self._threads.submit(self._fetch_next)
         return [batch.future for batch in batches]
 
-    def end(self, flow: Flow) -> None:
-        """Cancel a flow's batches that have not begun, and refuse any more."""
-        with self._lock:
-            flow.has_ended = True
-            dropped = self._waiting.pop(flow, ())
-        for batch in dropped:
-            batch.future.cancel()
-            batch.future.set_running_or_notify_cancel()
-
     def warm_up(self, file: File) -> None:
         """Allocate every staging buffer now, and prepare the engine for small and large reads."""
         largest = min(round_up(file.size + 1), MIB, self._staging.size)
-        reads = [Transfer(file.path, 0, n, 0, 0) for n in (BLOCK, largest)]
+        reads = Transfers.of(0, [BLOCK, largest] * self.engine.depth, 0)
         with ExitStack() as held:
             for _ in range(self._staging.count):
                 buffer = held.enter_context(self._staging.borrowed())
-                self._client.run(buffer, reads * self.engine.depth)
+                self._client.run(buffer, [file.path], reads._replace(needed=0 * reads.needed))
 
     def check_open(self) -> None:
         if self._closed:
@@ -125,43 +139,44 @@ class Fetcher:
         """Free the idle staging buffers. They are allocated again when needed."""
         self._staging.close()
 
+    def close_idle_files(self) -> None:
+        """Close the files that no read is using. They are opened again when needed."""
+        self._client.close()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            flows = list(self._waiting)
-        for flow in flows:
-            self.end(flow)
-        self._threads.shutdown(cancel_futures=True)
+            for flow in self._flows:
+                flow.has_ended = True
+        self._threads.shutdown()
         self._staging.close()
         self._client.close()
 
     def _fetch_next(self) -> None:
         """Serve the flow that has had the least time, so a small read overtakes a long stream."""
         with self._lock:
-            if not self._waiting:
-                return
-            flow = min(self._waiting, key=lambda each: each.served)
+            flow = min(self._waiting, key=lambda each: (not each.has_ended, each.served))
             batch = self._waiting[flow].popleft()
             if not self._waiting[flow]:
                 del self._waiting[flow]
+        if flow.has_ended:
+            batch.future.cancel()
         if batch.future.set_running_or_notify_cancel():
             try:
-                self._fetch(batch, flow)
+                batch.fetch()
             except BaseException as error:
                 batch.future.set_exception(error)
             else:
                 batch.future.set_result(None)
 
-    def _fetch(self, batch: _Batch, flow: Flow) -> None:
-        transfers, parts = batch.plan.batch(batch.number)
-        rows = zip(*(column.tolist() for column in transfers), strict=True)
-        reads = [Transfer(self._paths[file], *rest) for file, *rest in rows]
+    def _fetch(self, plan: ReadPlan, deliver: Deliver, flow: Flow, number: int) -> None:
+        transfers, parts = plan.batch(number)
         with self._staging.borrowed() as buffer:
             with self.device.nvtx_range("gdsbatch: read a batch"):
-                self._client.run(buffer, reads, flow)
+                self._client.run(buffer, self._paths, transfers, flow)
             self.tally.add(Counts(0, len(transfers.size), int(transfers.size.sum())))
             with self.device.nvtx_range("gdsbatch: deliver a batch"):
-                batch.deliver(buffer, parts)
+                deliver(buffer, parts)
 
 
 def finish(futures: Sequence[Future[None]]) -> None:

@@ -103,7 +103,7 @@ class KeptFetchers:
                 is_done = not any(each.expires for each in self._idle)
                 self._is_watched = not is_done
             while expired:
-                expired.pop().fetcher._client.close()
+                expired.pop().fetcher.close_idle_files()
             if is_done:
                 return
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from gdsbatch.read import scatter
 from gdsbatch.read.coalesce import Parts, Requests, coalesce
 from gdsbatch.read.fetcher import Fetcher, finish, staging_for
 from gdsbatch.read.kept import Setup, fetchers
@@ -16,10 +15,10 @@ from gdsbatch.runtime.device import Array, Device, address_of, choose_device, de
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.files import File
 from gdsbatch.runtime.sizes import BLOCK, MIB, format_size, limit_too_small, parse_size
+from gdsbatch.transport import scatter
 from gdsbatch.transport.engines.base import Buffer
 from gdsbatch.transport.queue import Flow
 
-_BYTE_STRIDES = np.array([[0, 0, 1, 0, 0, 1]])
 # A call that reads up to this much uses a kept Fetcher, whose staging is that of a small limit.
 _SMALL_CALL, _SMALL_LIMIT = 32 * MIB, 256 * MIB
 
@@ -71,13 +70,10 @@ def fetch_to(
     """Read each request to its address in `targets`. `ready` is called before any is written."""
 
     def deliver(buffer: Buffer, parts: Parts) -> None:
-        table = np.zeros((len(parts.size), scatter.COLUMNS), np.int64)
-        table[:, scatter.SOURCE] = buffer.address + parts.staged
-        table[:, scatter.TARGET] = targets[parts.request] + parts.skip
-        table[:, scatter.COUNTS] = 1
-        table[:, scatter.COUNTS.stop - 1] = parts.size
         ready()
-        scatter.scatter(fetcher.device, table, _BYTE_STRIDES, np.dtype(np.uint8))
+        places = buffer.address + parts.staged, targets[parts.request] + parts.skip
+        scatter.copy_ranges(fetcher.device, *places, parts.size)
+        fetcher.device.synchronize()
 
     futures = fetcher.start(coalesce(requests, fetcher.limits), deliver, Flow())
     try:

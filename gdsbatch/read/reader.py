@@ -1,10 +1,10 @@
 """What an open array and an open request queue have in common."""
 
-import weakref
 from typing import Self
 
 from gdsbatch.read.counts import Counts
 from gdsbatch.read.fetcher import Fetcher
+from gdsbatch.runtime.freeing import when_collected
 
 
 class Reader:
@@ -12,7 +12,7 @@ class Reader:
 
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
-        self._close = weakref.finalize(self, fetcher.close)
+        self._close = when_collected(self, fetcher.close)
 
     @property
     def device(self) -> str:
@@ -26,7 +26,8 @@ class Reader:
 
     def close(self) -> None:
         """Cancel reads that have not begun, free the staging memory and close the files."""
-        self._close()
+        if self._close.detach():
+            self._fetcher.close()
 
     def __enter__(self) -> Self:
         return self

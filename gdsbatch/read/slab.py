@@ -1,15 +1,16 @@
 """Slabs. A slab is read as one array: the result of one key, or of several thin adjacent keys."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import AxisSelection, Selection
-from gdsbatch.read.boxes import Boxes, count_ranges, cut_into_boxes
+from gdsbatch.read.boxes import BoxCutter, Boxes
 from gdsbatch.read.coalesce import Limits
 from gdsbatch.read.decoder import decoder_of
+from gdsbatch.read.gather import Gatherer, Lines
 from gdsbatch.runtime.device import Array
 
 # Planning a box takes about as long as copying this many bytes. Keys with smaller boxes are joined,
@@ -20,18 +21,19 @@ _MANY_BOXES = 64
 _BLOCKS_IN_A_BOX = 2
 
 
-@dataclass(frozen=True)
-class Slab:
+class Slab(NamedTuple):
     """The results of `keys` keys, each of `shape`. Several lie side by side along `axis`."""
 
     selection: Selection
     nbytes: int
-    # The copies that fill it: none if it is empty, or read by a library.
+    # The copies that fill it: none if it is empty, gathered, or read by a library.
     boxes: Boxes | None
     requests: int
     shape: tuple[int, ...]
     keys: int = 1
     axis: int = -1
+    # Its lines, if it is gathered from a file in memory.
+    lines: Lines | None = None
 
     def shares_a_chunk(self, other: "Slab") -> bool:
         if not self.boxes or not other.boxes:
@@ -57,58 +59,60 @@ def column_of(slabs: Iterable[Slab], name: str) -> np.ndarray:
 
 
 def slabs_of(
-    layout: Layout, selections: Iterable[Selection], limits: Limits, most: int
+    layout: Layout,
+    selections: Iterable[Selection],
+    limits: Limits,
+    most: int,
+    gatherer: Gatherer | None = None,
 ) -> Iterator[Slab]:
     """Turn selections into slabs, joining thin adjacent ones up to `most` bytes.
 
     Planning costs the same for a thick slab as for a thin one.
     """
-    waiting = iter(selections)
+    decoder, item, largest = decoder_of(layout), layout.stored.itemsize, limits.request
+    if decoder.framing:
+        largest = max(_BLOCKS_IN_A_BOX * decoder.framing.block, _THIN)
+    cutter, waiting = BoxCutter(layout, largest), iter(selections)
+
+    def alone(selection: Selection) -> Slab:
+        nbytes = selection.size * item
+        if not nbytes or layout.fallback:
+            return Slab(selection, nbytes, None, 0, selection.shape)
+        if gatherer and (lines := gatherer.lines(selection)) and lines.is_sparse:
+            return Slab(selection, nbytes, None, lines.total, selection.shape, lines=lines)
+        return Slab(selection, nbytes, *cutter.cut(selection), selection.shape)
+
     selection = next(waiting, None)
     while selection is not None:
-        first, keys, axis = _alone(layout, selection, limits), 1, -1
+        first, keys, axis = alone(selection), 1, -1
         is_thin = first.box_count >= _MANY_BOXES and first.nbytes < _THIN * first.box_count
-        room = most // first.nbytes if is_thin and not decoder_of(layout).is_needed else 1
+        room = most // first.nbytes if is_thin and not decoder.is_needed else 1
         while (selection := next(waiting, None)) is not None and keys < room:
             moved = _axis_moved(layout, first.selection, selection, keys)
             if moved is None or axis not in (-1, moved):
                 break
             keys, axis = keys + 1, moved
-        yield first if keys == 1 else _joined(layout, first, keys, axis, limits)
+        yield first if keys == 1 else _joined(cutter, first, keys, axis)
 
 
-def _alone(layout: Layout, selection: Selection, limits: Limits) -> Slab:
-    item = layout.stored.itemsize
-    if not selection.size or layout.fallback:
-        return Slab(selection, selection.size * item, None, 0, selection.shape)
-    largest = limits.request
-    if framing := decoder_of(layout).framing:
-        largest = max(_BLOCKS_IN_A_BOX * framing.block, _THIN)
-    boxes = cut_into_boxes(layout, selection, largest)
-    requests = (
-        len(np.unique(boxes.extent)) if decoder_of(layout).is_needed else count_ranges(boxes, item)
-    )
-    return Slab(selection, selection.size * item, boxes, requests, selection.shape)
-
-
-def _joined(layout: Layout, first: Slab, keys: int, axis: int, limits: Limits) -> Slab:
+def _joined(cutter: BoxCutter, first: Slab, keys: int, axis: int) -> Slab:
     axes, own = list(first.selection.axes), first.selection.axes[axis]
     axes[axis] = AxisSelection(own.starts, own.counts * keys, own.length * keys)
     selection = Selection(tuple(axes), tuple(each.length for each in axes))
-    boxes = cut_into_boxes(layout, selection, limits.request)
     nbytes, requests = keys * first.nbytes, keys * first.requests
-    return Slab(selection, nbytes, boxes, requests, first.shape, keys, axis)
+    return Slab(selection, nbytes, cutter.cut(selection)[0], requests, first.shape, keys, axis)
 
 
 def _axis_moved(layout: Layout, first: Selection, other: Selection, places: int) -> int | None:
     """The axis along which `other` is `first` shifted by `places` times its length, if any."""
     pairs = list(zip(first.axes, other.axes, strict=True))
-    moved = [number for number, (a, b) in enumerate(pairs) if a.key != b.key]
+    moved = [number for number, (a, b) in enumerate(pairs) if a is not b and a.key != b.key]
     if len(moved) != 1 or other.shape != first.shape:
         return None
     ours, theirs = pairs[axis := moved[0]]
     # Inside one chunk, every key makes as many requests as the first.
     is_whole = layout.chunks[axis] >= layout.shape[axis]
-    is_run = len(ours.starts) == 1 and ours.step == 1 and not ours.reverse
-    following = replace(ours, starts=ours.starts + places * ours.length)
-    return axis if is_whole and is_run and following.key == theirs.key else None
+    are_runs = all(len(a.starts) == 1 and a.step == 1 and not a.reverse for a in (ours, theirs))
+    if not (is_whole and are_runs and ours.length == theirs.length):
+        return None
+    return axis if theirs.starts[0] == ours.starts[0] + places * ours.length else None

@@ -11,16 +11,21 @@ from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import Selection
 from gdsbatch.read.counts import Counts, Tally
 from gdsbatch.read.decoder import decoder_of
-from gdsbatch.read.fetcher import Fetcher, finish, staging_for
+from gdsbatch.read.fetcher import LARGE_BUFFER, Fetcher, finish, staging_for
+from gdsbatch.read.gather import Gatherer
 from gdsbatch.read.slab import Slab
 from gdsbatch.read.window import Window, windows_of
 from gdsbatch.runtime.device import Array, Device
+from gdsbatch.runtime.mounts import is_in_memory
 from gdsbatch.transport.queue import Flow
+from gdsbatch.transport.transfers import TransferError
 
 log = logging.getLogger(__name__)
 
 # Each staging buffer has one thread, and decoding on the host needs many threads.
 _DECODING_THREADS = 16
+# One thread reads this much from memory in less time than handing it to others would take.
+_SMALL_BYTES, _SMALL_LINES = 1 << 20, 256
 
 _Reading = tuple[deque[tuple[Slab, Array]], list[Future[None]]]
 
@@ -33,9 +38,11 @@ def _staging(layout: Layout, device: Device, limit: int) -> tuple[int, int]:
     # buffers.
     if decoder.kernel_on(device):
         return staging_for(limit, whole, largest=limit)
-    if decoder.needs_whole_chunks:
+    if decoder.needs_whole_chunks or (decoder.is_needed and not device.is_gpu):
         return staging_for(limit, whole, _DECODING_THREADS)
-    return staging_for(limit, whole if decoder.is_needed else 0)
+    if device.is_gpu:
+        return staging_for(limit, whole if decoder.is_needed else 0, largest=LARGE_BUFFER)
+    return staging_for(limit)
 
 
 def reading_overhead(layout: Layout, device: Device, limit: int) -> int:
@@ -68,12 +75,32 @@ class Streamer:
         self.layout, self.device, self.engine, self.limit = layout, device, engine, limit
         self.room = limit - reading_overhead(layout, device, limit)
         size, count = _staging(layout, device, limit)
-        self.fetcher = Fetcher(layout.files, device, engine, size, count, tally)
+        may_shrink = not decoder_of(layout).is_needed
+        self.fetcher = Fetcher(layout.files, device, engine, size, count, tally, may_shrink)
+        is_memory = self.fetcher.pace.is_memory
+        self._gatherer = Gatherer.for_layout(layout, device) if is_memory else None
+        self._cannot_stall = is_memory and is_in_memory(layout.files[0].path)
         log.info("reading %s, with %d bytes for results", layout.name, self.room)
 
     def windows(self, selections: Iterable[Selection], room: int = 0) -> Iterator[Window]:
-        fetcher = self.fetcher
-        return windows_of(self.layout, selections, fetcher.limits, fetcher.costs, room or self.room)
+        limits, pace = self.fetcher.limits, self.fetcher.pace
+        return windows_of(self.layout, selections, limits, pace, room or self.room, self._gatherer)
+
+    def read_at_once(self, selection: Selection) -> Array | None:
+        """Read a small box in this thread, if the storage cannot stall. Otherwise return None."""
+        gatherer = self._gatherer if self._cannot_stall else None
+        if not gatherer or not (lines := gatherer.lines(selection)):
+            return None
+        nbytes = lines.total * lines.length
+        if not lines.is_sparse and (nbytes > _SMALL_BYTES or lines.total > _SMALL_LINES):
+            return None
+        self.fetcher.check_open()
+        self.fetcher.tally.add(Counts(lines.total, 1, nbytes))
+        try:
+            return gatherer.read(selection, lines)
+        except TransferError:
+            # The usual route says what is wrong, and where.
+            return None
 
     def windows_for_layout(
         self, layout: Layout, selections: Iterable[Selection]
@@ -81,7 +108,11 @@ class Streamer:
         """The windows that a streamer of another layout on the same storage would plan."""
         limits = replace(self.fetcher.limits, staging=_staging(layout, self.device, self.limit)[0])
         room = self.limit - reading_overhead(layout, self.device, self.limit)
-        return windows_of(layout, selections, limits, self.fetcher.costs, room)
+        return windows_of(layout, selections, limits, self.fetcher.pace, room)
+
+    def unmap(self) -> None:
+        """Let go of the file's mapping, which would keep a deleted file's memory."""
+        self._gatherer = None
 
     def plan(self, selections: Iterable[Selection]) -> Counts:
         return counts_of(self.windows(selections))
@@ -118,7 +149,7 @@ class Streamer:
                 else:
                     yield from Slab.results(*arrays.popleft())
         finally:
-            self.fetcher.end(flow)
+            flow.has_ended = True
             sequential.shutdown(wait=False, cancel_futures=True)
 
     def _plan_next(self, windows: Iterator[Window]) -> Window | None:

@@ -13,14 +13,17 @@ from gdsbatch.read.counts import Counts
 from gdsbatch.read.decoder import decoder_of
 from gdsbatch.read.delivery import Delivery, whole_chunks
 from gdsbatch.read.fetcher import Fetcher
+from gdsbatch.read.gather import Gatherer
 from gdsbatch.read.slab import Slab, column_of, slabs_of
 from gdsbatch.runtime.device import Array, Device
 from gdsbatch.runtime.sizes import MIB
-from gdsbatch.transport.costs import CostModel
+from gdsbatch.transport.costs import Pace
 from gdsbatch.transport.queue import Flow
 
 _FIRST_WINDOW = 64 * MIB
 _GROWTH = 8
+# On fast storage, a smaller window would be read before Python had planned the next.
+_FAST_WINDOW = 512 * MIB
 # Windows grow until a request costs this fraction of what its transfer's bytes do.
 _OVERHEAD = 0.08
 # These two limit the size of a window's plan, and so the host memory that planning takes.
@@ -47,6 +50,7 @@ class Window:
     before: list[Slab]
     after: list[Slab]
     limits: Limits
+    gatherer: Gatherer | None = None
 
     def __post_init__(self) -> None:
         self._requests = sum(slab.requests for slab in self.slabs)
@@ -63,7 +67,12 @@ class Window:
         if self.layout.fallback:
             return Counts(len(self.slabs), len(self.slabs), self.nbytes)
         sizes = self._plan.transfers.size
-        return Counts(self._requests, len(sizes), int(sizes.sum()))
+        return Counts(self._requests, len(sizes), int(sizes.sum())) + self._gathered
+
+    @property
+    def _gathered(self) -> Counts:
+        sizes = [slab.nbytes for slab in self.slabs if slab.lines]
+        return Counts(0, len(sizes), sum(sizes))
 
     def start(
         self, fetcher: Fetcher, flow: Flow, sequential: Executor
@@ -78,16 +87,22 @@ class Window:
             arrays = [self._allocate(device, slab) for slab in self.slabs]
             # The pool hands out memory that kernels queued on this stream may still be using.
             allocated = device.mark()
-        fetcher.tally.add(self.counts if layout.fallback else Counts(self._requests))
-        filled = [pair for pair in zip(self.slabs, arrays, strict=True) if pair[0].box_count]
-        if not filled:
-            return arrays, []
+        fetcher.tally.add(
+            self.counts if layout.fallback else Counts(self._requests) + self._gathered
+        )
+        pairs = list(zip(self.slabs, arrays, strict=True))
+        patches = [(slab.lines, slab.selection, array) for slab, array in pairs if slab.lines]
+        futures = []
+        if patches and self.gatherer:
+            futures = fetcher.start_tasks(self.gatherer.tasks(patches, allocated), flow)
+        if not (filled := [pair for pair in pairs if pair[0].box_count]):
+            return arrays, futures
         slabs, targets = zip(*filled, strict=True)
         delivery = Delivery(layout, fetcher, flow, slabs, targets, allocated)
         if framing := decoder_of(layout).framing:
             return arrays, [sequential.submit(deliver_blocks, delivery, framing)]
         start = delivery.start_decoding if decoder_of(layout).is_needed else delivery.start_plain
-        return arrays, start(self._plan)
+        return arrays, futures + start(self._plan)
 
     def _allocate(self, device: Device, slab: Slab) -> Array:
         layout, shape = self.layout, slab.selection.shape
@@ -99,19 +114,25 @@ class Window:
 
 
 def windows_of(
-    layout: Layout, selections: Iterable[Selection], limits: Limits, costs: CostModel, room: int
+    layout: Layout,
+    selections: Iterable[Selection],
+    limits: Limits,
+    pace: Pace,
+    room: int,
+    gatherer: Gatherer | None = None,
 ) -> Iterator[Window]:
     """Group selections into windows. Two fit in `room` bytes, unless one key alone is larger."""
     largest = room // 2
-    target, enough = min(_FIRST_WINDOW, largest), costs.size_for(_OVERHEAD)
+    target, enough = min(_FIRST_WINDOW, largest), pace.costs.size_for(_OVERHEAD)
     # Joined slabs are of one size, so that each can reuse the memory of an earlier one.
     joined = min(_FIRST_WINDOW, room // 32)
     slabs: list[Slab] = []
     before: list[Slab] = []
     # `cut` is the last position where the window can end without sharing a chunk with the next.
     nbytes = boxes = cut = 0
-    for slab in slabs_of(layout, selections, limits, joined):
-        if slabs and not (decoder_of(layout).needs_whole_chunks and slab.shares_a_chunk(slabs[-1])):
+    needs_whole_chunks = decoder_of(layout).needs_whole_chunks
+    for slab in slabs_of(layout, selections, limits, joined, gatherer):
+        if slabs and not (needs_whole_chunks and slab.shares_a_chunk(slabs[-1])):
             cut = len(slabs)
         while slabs and (
             nbytes + slab.nbytes > (target if cut else largest)
@@ -119,12 +140,13 @@ def windows_of(
             or len(slabs) == _MOST_KEYS
         ):
             taken, slabs = slabs[: cut or None], slabs[cut or len(slabs) :]
-            window = Window(layout, taken, before, slabs[:1] or [slab], limits)
+            window = Window(layout, taken, before, slabs[:1] or [slab], limits, gatherer)
             yield window
             # Grow the window while its transfers are small. For compressed data a larger window
             # also wastes less on estimated lengths.
             if (
                 decoder_of(layout).is_needed
+                or (pace.is_fast and target < _FAST_WINDOW)
                 or window.counts.bytes_read < enough * window.counts.transfers
             ):
                 target = min(target * _GROWTH, largest)
@@ -134,4 +156,4 @@ def windows_of(
         nbytes += slab.nbytes
         boxes += slab.box_count
     if slabs:
-        yield Window(layout, slabs, before, [], limits)
+        yield Window(layout, slabs, before, [], limits, gatherer)

@@ -23,6 +23,7 @@ _PACKAGES = (
     "gdsbatch",
     "h5py",
     "imagecodecs",
+    "llvmlite",
     "numba",
     "numcodecs",
     "numpy",

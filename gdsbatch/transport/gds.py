@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 NVIDIA_FS = Path("/proc/driver/nvidia-fs")
 PROBE_SECONDS = 30.0
 # Part of each cached answer's name, so that answers in another format are never read.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
+# This process's probes that gave no answer. They are not kept on disk, since the cause may pass.
+_unanswered: set[Path] = set()
 
 
 def _configuration() -> str:
@@ -41,6 +43,18 @@ def has_dma_route() -> bool:
 
 
 def run_probe(path: Path, device: str, seconds: float = PROBE_SECONDS) -> dict[str, Any]:
+    """Try GDS on a path. `dma` lists the kinds of call that got DMA, for `read` and for `write`."""
+    findings = _run_child(path, device, seconds)
+    if findings.get("has_statistics") is False and has_dma_route():
+        # CUDA 12's cuFile keeps no statistics. With compatibility mode off, only DMA can succeed.
+        strict = _run_child(path, device, seconds, CUFILE_ALLOW_COMPAT_MODE="false")
+        findings["dma"] = {"read": [], "write": []}
+        findings |= {key: strict[key] for key in ("dma", "timed_out") if key in strict}
+    log.info("GDS probe of %s: %s", path, findings)
+    return findings
+
+
+def _run_child(path: Path, device: str, seconds: float, **environment: str) -> dict[str, Any]:
     """Run `probe.py` in a child process, and return what it found before it ended or timed out."""
     # The child must find this copy of the package, installed or not.
     search = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -51,7 +65,7 @@ def run_probe(path: Path, device: str, seconds: float = PROBE_SECONDS) -> dict[s
             stdin=subprocess.DEVNULL,
             stdout=answers,
             stderr=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(search)},
+            env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(search)},
         )
         try:
             child.wait(seconds)
@@ -64,32 +78,51 @@ def run_probe(path: Path, device: str, seconds: float = PROBE_SECONDS) -> dict[s
         for line in answers:
             with suppress(ValueError, TypeError):
                 findings.update(json.loads(line))
-    log.info("GDS probe of %s: %s", path, findings)
     return findings
 
 
-def direct_engines(device: Device, path: Path) -> list[str] | None:
-    """The engines that get DMA on this path's mount, best first, or None if that is unknown."""
-    if not device.is_gpu or is_in_memory(path) or not has_dma_route():
-        return []
+def _cache_file(path: Path, device: str) -> Path:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CUFILE_"))
     settings = [item for item in settings if "LOG" not in item[0]]
     subject = repr((_CACHE_VERSION, boot, mount_of(path), device, sys.prefix, settings))
     name = hashlib.sha256((subject + _configuration()).encode(errors="replace")).hexdigest()[:24]
-    cached = cache_home() / f"probe-{name}.json"
-    with suppress(OSError, ValueError):
-        return json.loads(cached.read_bytes())
-    engines = run_probe(path, str(device)).get("direct_engines")
+    return cache_home() / f"probe-{name}.json"
+
+
+def remember(path: Path, findings: dict[str, Any]) -> None:
+    """Keep a probe's answer for this mount until the next boot, or forget the last one."""
+    cached = _cache_file(path, findings.get("device", ""))
     with suppress(OSError):
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        cached.write_text(json.dumps(engines))
-    return engines
+        cached.unlink(missing_ok=True)
+        if "dma" in findings and "timed_out" not in findings:
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            cached.write_text(json.dumps(findings["dma"]))
 
 
-def gds_mode(engine: str, device: Device, path: Path) -> str:
+def dma_calls(device: Device, path: Path, write: bool) -> list[str] | None:
+    """Which of cuFile's `batch` and `plain` calls get DMA on a path's mount; None if unknown."""
+    if not device.is_gpu or is_in_memory(path) or not has_dma_route():
+        return []
+    cached, direction = _cache_file(path, str(device)), "write" if write else "read"
+    # An answer from a read-only folder says nothing of writing.
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads(cached.read_bytes())[direction]
+    if cached in _unanswered:
+        return None
+    findings = {"device": str(device)} | run_probe(path, str(device))
+    remember(path, findings)
+    if (calls := findings.get("dma", {}).get(direction)) is None or "timed_out" in findings:
+        _unanswered.add(cached)
+        return None
+    return calls
+
+
+def gds_mode(engine: str, device: Device, path: Path, write: bool = False) -> str:
     """`direct` for true DMA, `compat` through cuFile's host buffers, `off`, or `unknown`."""
     if engine not in ("cufile", "kvikio") or not device.is_gpu:
         return "off"
-    engines = direct_engines(device, path)
-    return "unknown" if engines is None else "direct" if engine in engines else "compat"
+    if (calls := dma_calls(device, path, write)) is None:
+        return "unknown"
+    # KvikIO makes only plain calls.
+    return "direct" if "plain" in calls or (calls and engine == "cufile") else "compat"

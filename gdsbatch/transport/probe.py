@@ -1,28 +1,34 @@
 """Tries GPUDirect Storage on a path: `python -m gdsbatch.transport.probe PATH DEVICE`.
 
-It runs as a child process, because each step can hang or crash, and cuFile's statistics (the only
+It runs as a child process, because each step can hang or crash, and cuFile's statistics (the best
 proof of DMA) can crash a process at exit. It prints a JSON object after every step.
 """
 
+import functools
 import json
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gdsbatch.runtime.device import Device, choose_device
-from gdsbatch.runtime.errors import InputError, as_flags, cause
+from gdsbatch.runtime.device import Device, choose_device, to_numpy
+from gdsbatch.runtime.errors import Error, InputError, as_flags, cause
 from gdsbatch.runtime.mounts import mount_of, nearest_existing
 from gdsbatch.runtime.sizes import BLOCK, MIB, round_down
-from gdsbatch.transport.engines.base import Buffer
+from gdsbatch.transport.client import Client
 from gdsbatch.transport.engines.cufile import load_cufile
-from gdsbatch.transport.queue import Client, Transfer
+from gdsbatch.transport.staging import Staging
+from gdsbatch.transport.transfers import Transfers
+
+_LARGE = 4 * MIB
+_LANES = {"batch": "cufile", "plain": "cufile-plain"}
 
 
 def _report(**findings: Any) -> None:
@@ -30,50 +36,89 @@ def _report(**findings: Any) -> None:
 
 
 @contextmanager
-def _sample(path: Path) -> Iterator[Path]:
-    """A file with written blocks on the path's mount: a new one, or failing that any there."""
+def _sample(path: Path) -> Iterator[tuple[Path, bool]]:
+    """A file with written blocks on the path's mount, and whether it is a new one of our own."""
     folder = path if path.is_dir() else path.parent
     if os.access(folder, os.W_OK):
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".gdsbatch-probe-") as file:
-            file.write(os.urandom(MIB))
+            file.write(os.urandom(BLOCK + _LARGE))
             file.flush()
             os.fsync(file.fileno())
-            yield Path(file.name)
+            yield Path(file.name), True
         return
     for each in folder.iterdir() if path.is_dir() else [path]:
-        if each.is_file() and each.stat().st_size >= BLOCK:
-            yield each
+        if each.is_file() and each.stat().st_size >= 2 * BLOCK:
+            yield each, False
             return
     raise InputError(f"{folder} is read-only and holds no file to try; name a file instead")
 
 
-def _dma_count(library: Any) -> int:
+def _transfers_by_dma(library: Any) -> int:
     statistics = library.StatsLevel3()
     library.get_stats_l3(statistics.ptr)
     basic, gpus = statistics.detailed.basic, statistics.per_gpu_stats
     batches = basic.batch_nvfs_submit_ops.ok + basic.batch_p2p_submit_ops.ok
-    return int(batches + np.sum(gpus.n_nvfs_reads) + np.sum(gpus.n_p2p_reads))
+    plain = gpus.n_nvfs_reads, gpus.n_p2p_reads, gpus.n_nvfs_writes, gpus.n_p2p_writes
+    return int(batches + np.sum(plain))
 
 
-def _try_reads(library: Any, device: Device, sample: Path) -> list[str]:
-    """Read through a batch and through a plain call, and see which of them used DMA."""
-    size = min(round_down(sample.stat().st_size), MIB)
-    buffer = Buffer(device, size)
-    engines = []
-    with closing(Client("cufile", write=False)) as client:
-        client.engine.register(buffer)
-        handle = client.acquire(sample)
-        client.run(buffer, [Transfer(sample, 0, size, size, 0)])
-        with open(sample, "rb") as file:
-            if buffer.array.get().tobytes() != file.read(size):
-                raise InputError("a cuFile batch returned the wrong bytes")
-        _report(step="reading cuFile's statistics", batch_works=True)
-        if after_batch := _dma_count(library):
-            engines.append("cufile")
-        library.read(handle.registered, buffer.address, size, 0, 0)
-        if _dma_count(library) > after_batch and find_spec("kvikio"):
-            engines.append("kvikio")
-    return engines
+def _bytes_through_the_host() -> int:
+    """The bytes that this process has moved with `read` and `write` and their kin."""
+    return sum(map(int, re.findall(r"[rw]char: (\d+)", Path("/proc/self/io").read_text())))
+
+
+def _gets_dma(
+    kind: str, write: bool, device: Device, sample: Path, count: Callable[[], int] | None
+) -> bool:
+    """Move a small and a large piece of the sample, and see whether the large one used DMA.
+
+    `count` gives the transfers by DMA so far. Without it, compatibility mode must be off.
+    """
+    large = min(round_down(sample.stat().st_size) - BLOCK, _LARGE)
+    # One block into the file, since some mounts need a coarser alignment than we give.
+    expected = np.fromfile(sample, np.uint8, large, offset=BLOCK)
+    with (
+        closing(Client(_LANES[kind], write=write)) as client,
+        closing(Staging(client.engine, device, large, 1)) as staging,
+        staging.borrowed() as buffer,
+    ):
+        expected = ~expected if write else expected
+        buffer.array[:] = device.put(expected if write else ~expected)
+        device.synchronize()
+        client.run(buffer, [sample], Transfers.of(BLOCK, BLOCK, 0))
+        before = (count or _bytes_through_the_host)()
+        client.run(buffer, [sample], Transfers.of(BLOCK, large, 0))
+        change = (count or _bytes_through_the_host)() - before
+        moved = np.fromfile(sample, np.uint8, large, offset=BLOCK), to_numpy(buffer.array)
+    if not all(np.array_equal(each, expected) for each in moved):
+        raise InputError(f"cuFile's {kind} calls moved the wrong bytes")
+    return change > 0 if count else change < large
+
+
+def try_transfers(library: Any, device: Device, path: Path) -> Iterator[dict[str, Any]]:
+    """Try batches and plain calls, for reading and writing. Yields findings as they come."""
+    count: Callable[[], int] | None = functools.partial(_transfers_by_dma, library)
+    try:
+        library.set_stats_level(3)
+        library.stats_start()
+        _transfers_by_dma(library)
+    except Exception:
+        count = None
+    can_tell = count or os.environ.get("CUFILE_ALLOW_COMPAT_MODE") == "false"
+    dma: dict[str, list[str]] = {}
+    with _sample(path) as (sample, is_ours):
+        for direction in ("read", "write")[: 1 + is_ours]:
+            dma[direction] = []
+            for kind in _LANES:
+                yield {"step": f"trying to {direction} through cuFile's {kind} calls"}
+                try:
+                    if _gets_dma(kind, direction == "write", device, sample, count):
+                        dma[direction].append(kind)
+                except Error as error:
+                    yield {"problem": as_flags(str(error))}
+                else:
+                    yield {"batch_works": True} if kind == "batch" else {}
+    yield {"step": "done", "has_statistics": bool(count)} | ({"dma": dma} if can_tell else {})
 
 
 def main(path: Path, device_name: str) -> None:
@@ -86,13 +131,9 @@ def main(path: Path, device_name: str) -> None:
     _report(step="opening cuFile's driver", gpu=gpu, kvikio=find_spec("kvikio") is not None)
     with device.current():
         library = load_cufile()
-        _report(step="reading through cuFile", cufile=library.get_version())
-        # Versions before 1.15 keep no statistics. Reads can still be tried there.
-        with suppress(Exception):
-            library.set_stats_level(3)
-            library.stats_start()
-        with _sample(path) as sample:
-            _report(step="done", direct_engines=_try_reads(library, device, sample))
+        _report(cufile=library.get_version(), device=str(device))
+        for findings in try_transfers(library, device, path):
+            _report(**findings)
 
 
 if __name__ == "__main__":

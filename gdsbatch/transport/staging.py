@@ -1,5 +1,6 @@
 """A client's staging: a few equal buffers, registered with its engine and made on demand."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,33 +10,65 @@ from gdsbatch.runtime.errors import StorageError
 from gdsbatch.runtime.sizes import format_size
 from gdsbatch.transport.engines.base import Buffer, Engine
 
+log = logging.getLogger(__name__)
+
+# Buffers that a lost transfer may still touch. They are never freed.
+_retired: list[Buffer] = []
+
 
 class Staging:
+    """Up to `count` buffers of `size` bytes.
+
+    Registered buffers must fit the GPU's BAR1 window, which is only about 220 MB on some cards.
+    When one does not, the staging makes do with those it has, if they are enough to overlap work.
+    """
+
     def __init__(self, engine: Engine, device: Device, size: int, count: int) -> None:
         self.size, self.count = size, count
         self._engine, self._device = engine, device
         self._free = threading.Semaphore(count)
         self._idle: list[Buffer] = []
+        self._registered = 0
+        self._making = threading.Lock()
 
     def acquire(self) -> Buffer:
         """Take a buffer, waiting while all are in use."""
-        self._free.acquire()
-        with suppress(IndexError):
-            return self._idle.pop()
+        while True:
+            self._free.acquire()
+            with suppress(IndexError):
+                return self._idle.pop()
+            try:
+                with self._making, self._device.current():
+                    if buffer := self._new_buffer():
+                        return buffer
+            except Exception as error:
+                self._free.release()
+                raise StorageError(
+                    f"cannot set up {format_size(self.size)} of staging memory on {self._device} "
+                    f"for the {self._engine.name} engine: {error}"
+                ) from error
+
+    def _new_buffer(self) -> Buffer | None:
+        """A new buffer, or None if the staging has shrunk instead."""
+        buffer = Buffer(self._device, self.size)
         try:
-            with self._device.current():
-                buffer = Buffer(self._device, self.size)
-                self._engine.register(buffer)
+            self._engine.register(buffer)
         except Exception as error:
-            self._free.release()
-            raise StorageError(
-                f"cannot set up {format_size(self.size)} of staging memory on {self._device} "
-                f"for the {self._engine.name} engine: {error}"
-            ) from error
+            log.warning("cannot register buffer %d for DMA: %s", self._registered + 1, error)
+            if self._registered >= 2:
+                self.count -= 1
+                buffer.free()
+                return None
+        else:
+            buffer.is_registered = True
+            self._registered += 1
         return buffer
 
     def release(self, buffer: Buffer) -> None:
-        if not buffer.retired:
+        if buffer.retired:
+            _retired.append(buffer)
+            self._registered -= buffer.is_registered
+        else:
             self._idle.append(buffer)
         self._free.release()
 
@@ -49,6 +82,10 @@ class Staging:
             self.release(buffer)
 
     def close(self) -> None:
-        with self._device.current(), suppress(IndexError):
-            while True:
-                self._engine.deregister(self._idle.pop())
+        """Free the idle buffers. They are made again if they are needed."""
+        with self._making, self._device.current(), suppress(IndexError):
+            while buffer := self._idle.pop():
+                if buffer.is_registered:
+                    self._registered -= 1
+                    self._engine.deregister(buffer)
+                buffer.free()

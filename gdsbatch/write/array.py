@@ -1,5 +1,6 @@
 """The array that `gdsbatch.create` returns, which is written slice by slice."""
 
+import functools
 import weakref
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from gdsbatch.formats.volumes.base import Description
 from gdsbatch.runtime import foreign, forking
 from gdsbatch.runtime.device import Array, Device, device_of
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.freeing import in_background
 from gdsbatch.runtime.sizes import MIB
 from gdsbatch.runtime.tracebacks import warn_user
 from gdsbatch.write.publishing import PendingOutput
@@ -23,6 +25,15 @@ _CONVERSION_BYTES = 16 * MIB
 def _abandon(writer: Writer, output: PendingOutput) -> None:
     writer.close()
     output.discard()
+
+
+def _abandon_without_waiting(writer: Writer, output: PendingOutput) -> None:
+    """For a finalizer. The output stays locked until the writes in flight have ended."""
+    if writer.is_writing:
+        in_background(functools.partial(_abandon, writer, output))
+    else:
+        output.discard()
+        in_background(writer.close)
 
 
 class WritableArray:
@@ -70,9 +81,13 @@ class WritableArray:
         )
         self._has_headers, self._has_pyramid = bool(places.header), bool(places.coarser)
         self._is_written = np.zeros(len(self), bool)
-        self._abandon = weakref.finalize(self, _abandon, self._writer, output)
+        self._abandon = weakref.finalize(self, _abandon_without_waiting, self._writer, output)
         self._why_closed = "has been closed"
         forking.in_child(self, WritableArray._after_fork)
+
+    def _discard(self) -> None:
+        if self._abandon.detach():
+            _abandon(self._writer, self._output)
 
     def _after_fork(self) -> None:
         """A child that ends must not remove the output that its parent is still writing."""
@@ -174,7 +189,7 @@ class WritableArray:
                     self[missing] = 0
             self._writer.flush()
         except BaseException:
-            self._abandon()
+            self._discard()
             raise
         self._abandon.detach()
         self._writer.close()
@@ -185,7 +200,7 @@ class WritableArray:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if error:
-            self._abandon()
+            self._discard()
         else:
             self.close()
 

@@ -1,4 +1,4 @@
-// Finds (`walk`), decodes (`decode`) and encodes (`encode`) bitshuffle-LZ4 blocks.
+// Finds (`walk`), decodes (`decode`) and encodes (`encode`, then `seal`) bitshuffle-LZ4 blocks.
 //
 // Memory: an HDF5 chunk is a 12-byte header and then blocks, each a 4-byte big-endian length and
 // that many bytes of LZ4. Decompressed, a block is bit planes, which are transposed into elements.
@@ -166,17 +166,21 @@ __device__ int compress(const byte* planes, int size, int plane, byte* out) {
     return at;
 }
 
-// Makes all of a Blosc chunk but its header: a table of the blocks' places, and the blocks, in the
-// order in which they are finished. Each is a little-endian length and then its bytes, which are
-// the planes themselves if LZ4 gained nothing. `used` begins as the end of the table.
+// Makes all but the headers of Blosc chunks, `room` bytes apart, each from `total` bytes of `values`.
+// A chunk has a table of its blocks' places, and the blocks, in the order in which they are finished.
+// Each is a little-endian length and then its bytes, which are the planes themselves if LZ4 gained
+// nothing. `used` has each chunk's length so far, and begins as the end of its table.
 // A block of one warp takes `block` bytes of `values`. Shared memory is as for `decode`.
 extern "C" __global__ void encode(
-    const byte* values, byte* chunk, unsigned* used, long long total, long long item_size,
-    long long block) {
+    const byte* values, byte* chunks, unsigned* used, long long total, long long room,
+    long long item_size, long long block) {
     extern __shared__ word shared[];
-    const int lane = threadIdx.x, item = item_size, size = min(block, total - blockIdx.x * block);
+    const int blocks = (total + block - 1) / block, which = blockIdx.x / blocks;
+    const int number = blockIdx.x - which * blocks;
+    const int lane = threadIdx.x, item = item_size, size = min(block, total - number * block);
     const int plane = size / (8 * item);
-    const byte* source = values + blockIdx.x * block;
+    const byte* source = values + which * total + number * block;
+    byte* chunk = chunks + which * room;
     byte* planes = (byte*)shared;
     byte* other = planes + block;
 
@@ -196,10 +200,30 @@ extern "C" __global__ void encode(
     }
     __syncwarp();
     const int length = min(compress(planes, size, plane, other), size);
-    unsigned* place = (unsigned*)(chunk + 16) + blockIdx.x;
-    if (lane == 0) *place = atomicAdd(used, 4u + length);
+    unsigned* place = (unsigned*)(chunk + 16) + number;
+    if (lane == 0) *place = atomicAdd(used + which, 4u + length);
     __syncwarp();
     byte* target = chunk + *place;
     if (lane < 4) target[lane] = length >> 8 * lane;
     for (int k = lane; k < length; k += 32) target[4 + k] = (length < size ? other : planes)[k];
+}
+
+// Writes the headers of `encode`'s chunks: `start` (versions, flags and the element's size), and the
+// sizes of the values, a block and the chunk. Blosc allows no chunk to grow, so one that has is
+// replaced by its values, with the flag that says so. `blocks` blocks of threads share a chunk.
+extern "C" __global__ void seal(
+    const byte* values, byte* chunks, const unsigned* used, long long total, long long room,
+    long long start, long long block, long long blocks) {
+    const long long which = blockIdx.x / blocks;
+    const long long first = (blockIdx.x - which * blocks) * blockDim.x + threadIdx.x;
+    const bool has_grown = used[which] > 16 + total;
+    byte* chunk = chunks + which * room;
+    if (first == 0) {
+        unsigned* header = (unsigned*)chunk;
+        header[0] = start | has_grown << 17, header[1] = total, header[2] = min(block, total);
+        header[3] = has_grown ? 16 + total : used[which];
+    }
+    for (long long k = first; has_grown && k < total; k += blocks * blockDim.x) {
+        chunk[16 + k] = values[which * total + k];
+    }
 }

@@ -1,25 +1,25 @@
 """Blosc, in which compressed volumes are written. Each chunk's header says how to decode it."""
 
-import struct
 from typing import Any
 
 import numpy as np
 
-from gdsbatch.runtime.device import Array, device_of, to_numpy
+from gdsbatch.runtime.device import Array, device_of
 from gdsbatch.runtime.kernels import Kernel, blocks_for
 from gdsbatch.runtime.lazy import lazy_module
-from gdsbatch.runtime.sizes import KIB
+from gdsbatch.runtime.sizes import KIB, round_up
 
 imagecodecs = lazy_module("imagecodecs")
 
 HEADER = 16
 LARGEST = (1 << 31) - 1 - HEADER
 
-# The versions of the format and of LZ4's, flags, and the sizes of an element, the values, a block
-# and the chunk. The flags say LZ4, blocks that are not split, and a bit shuffle.
-_FIELDS, _VERSIONS, _FLAGS = struct.Struct("<4B3I"), (2, 1), 1 << 5 | 1 << 4 | 1 << 2
+# A header begins with the versions of the format and of LZ4's, and flags. Those say LZ4, blocks
+# that are not split, and a bit shuffle.
+_VERSIONS, _FLAGS = (2, 1), 1 << 5 | 1 << 4 | 1 << 2
 _BLOCK = 16 * KIB
 _ENCODE = Kernel(__file__, "bitshuffle.cu", "encode")
+_SEAL = Kernel(__file__, "bitshuffle.cu", "seal")
 
 
 def stated_length(header: bytes | memoryview) -> int:
@@ -58,18 +58,28 @@ def encode(values: np.ndarray, out: np.ndarray) -> int:
     return len(encoded)
 
 
-def encode_on_gpu(values: Array) -> Array | None:
-    """The encoded chunk in GPU memory. None if the type needs Zstd, or the data would grow."""
-    if settings(values.dtype)["cname"] != "lz4":
-        return None
-    xp, total, blocks = device_of(values).xp, values.nbytes, blocks_for(values.nbytes, _BLOCK)
-    chunk = xp.empty(HEADER + 8 * blocks + total, np.uint8)
-    used = xp.full(1, HEADER + 4 * blocks, np.uint32)
-    sizes = {"total": total, "item_size": values.itemsize, "block": _BLOCK}
+def suits_gpu(dtype: np.dtype) -> bool:
+    """Whether `encode_on_gpu` takes this type. It has no Zstd."""
+    return bool(settings(dtype)["cname"] == "lz4")
+
+
+def room_on_gpu(nbytes: int) -> int:
+    """The whole disk blocks that encoding this many bytes on the GPU may touch."""
+    return round_up(HEADER + 8 * blocks_for(nbytes, _BLOCK) + nbytes)
+
+
+def encode_on_gpu(slices: Array, chunks: Array) -> None:
+    """Encode each of some contiguous slices into a row of `chunks`, on the current stream.
+
+    A row has `room_on_gpu` bytes, and the header that begins it gives the chunk's length.
+    """
+    count, total = len(slices), slices.nbytes // len(slices)
+    blocks = blocks_for(total, _BLOCK)
+    used = device_of(slices).xp.full(count, HEADER + 4 * blocks, np.uint32)
+    given = {"values": slices, "chunks": chunks, "used": used, "total": total, "block": _BLOCK}
+    given["room"] = chunks.shape[1]
     shared = 2 * _BLOCK + _BLOCK // 255 + 16
-    _ENCODE.launch((blocks,), (32,), shared, values=values, chunk=chunk, used=used, **sizes)
-    if (length := int(to_numpy(used)[0])) > HEADER + total:
-        return None
-    header = _FIELDS.pack(*_VERSIONS, _FLAGS, values.itemsize, total, min(total, _BLOCK), length)
-    chunk[:HEADER] = xp.asarray(np.frombuffer(header, np.uint8))
-    return chunk[:length]
+    _ENCODE.launch((count * blocks,), (32,), shared, **given, item_size=slices.itemsize)
+    start = int.from_bytes(bytes([*_VERSIONS, _FLAGS, slices.itemsize]), "little")
+    blocks = blocks_for(blocks, 8)
+    _SEAL.launch((count * blocks,), (256,), **given, start=start, blocks=blocks)

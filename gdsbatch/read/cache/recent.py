@@ -1,6 +1,7 @@
 """The results of small reads of compressed arrays, kept in host memory for sliders and sweeps."""
 
 import itertools
+import os
 from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import closing
 
@@ -61,3 +62,5 @@ class Recent:
 
 
 recent = Recent()
+# A forked child may have inherited its lock held.
+os.register_at_fork(after_in_child=lambda: Recent.__init__(recent))

@@ -1,6 +1,5 @@
 """The queue that `gdsbatch.open_queue` returns: it runs a kernel and serves its reads."""
 
-import gc
 import threading
 import time
 from collections.abc import Sequence
@@ -17,9 +16,11 @@ from gdsbatch.read.reader import Reader
 from gdsbatch.read.relay.board import Board, Status
 from gdsbatch.read.relay.partition import confined_stream
 from gdsbatch.read.relay.requester_cpu import ThreadStream
+from gdsbatch.runtime import foreign
 from gdsbatch.runtime.device import Device, address_of, device_of
 from gdsbatch.runtime.errors import InputError, StorageError
 from gdsbatch.runtime.files import File
+from gdsbatch.runtime.freeing import nothing_freed
 
 _IDLE_SECONDS = 20e-6
 
@@ -95,12 +96,11 @@ class RequestQueue(Reader):
         _check_launch(device, kernel, grid, block)
         with self._running, device.current():
             self._fetcher.check_open()
+            arguments = [foreign.shared(each) for each in arguments]
             board.clear()
             device.synchronize()
-            # Freeing GPU memory waits for all kernels, and this kernel waits for us. So keep the
-            # garbage collector from freeing older arrays until it has ended.
-            gc.freeze()
-            try:
+            # Freeing GPU memory waits for all kernels, and this kernel waits for us.
+            with nothing_freed():
                 if device.is_gpu:
                     stream, values = confined_stream(device), (board.argument(), *arguments)
                     with stream:
@@ -108,8 +108,6 @@ class RequestQueue(Reader):
                 else:
                     stream = ThreadStream(board, kernel, (*grid, *block), arguments)
                 refusal = self._relay(stream, arguments)
-            finally:
-                gc.unfreeze()
             self._raise_faults(refusal)
 
     def _relay(self, stream: Any, arguments: Sequence[Any]) -> InputError | None:

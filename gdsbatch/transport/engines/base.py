@@ -1,14 +1,21 @@
 """The contract between the queue and the engines."""
 
 import errno
+import fcntl
 import functools
+import itertools
+import math
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
+
+import numpy as np
 
 from gdsbatch.runtime.device import Array, Device, address_of
-from gdsbatch.transport.costs import CostModel
+from gdsbatch.runtime.freeing import free
+from gdsbatch.transport.costs import CostModel, Pace
+from gdsbatch.transport.transfers import Handle, Task, Transfers
 
 
 class Buffer:
@@ -19,6 +26,7 @@ class Buffer:
         self.array: Array = device.aligned_bytes(size)
         self.address = address_of(self.array)
         self.size = size
+        self.is_registered = False
         # Set when a transfer that never ended may still touch this memory.
         self.retired = False
 
@@ -27,67 +35,84 @@ class Buffer:
         """A second allocation of the same size, to decode into."""
         return self.device.aligned_bytes(self.size)
 
-
-@dataclass(slots=True, eq=False)
-class Entry:
-    """One read or write between `buffer[start:start + size]` and an open file."""
-
-    handle: Any
-    offset: int
-    size: int
-    buffer: Buffer
-    start: int
-    write: bool
-
-
-# An entry that has ended, with the bytes it moved or the reason it failed.
-Completion = tuple[Entry, int | Exception]
+    def free(self) -> None:
+        """Free the memory here, and not in whichever thread drops the buffer last."""
+        free([vars(self).pop(name, None) for name in ("array", "scratch")])
 
 
 class Engine(Protocol):
-    """Moves bytes. Only the queue's thread calls `submit`, `poll` and `cancel`."""
+    """Cuts tables of transfers into tasks. Any thread may call any method."""
 
     name: str
     costs: CostModel
-    # The usual number of entries in flight, the maximum number, and the largest entry in bytes.
+    # The usual number of requests in flight, the most for one client, and the most in all.
     depth: int
     deepest: int
+    most_in_flight: float = math.inf
+    # The bytes in the largest transfer.
     largest: int
+    # Whether buffers are registered for DMA, which takes room in the GPU's BAR1 window.
+    registers: bool = False
+    # Whether the storage that it is meant for outruns Python.
+    is_fast: bool = False
 
-    def open(self, path: Path, write: bool, aligned: bool) -> Any:
-        """A handle for entries that are all aligned, or (posix only) of any alignment."""
+    def open(self, path: Path, write: bool, aligned: bool) -> Handle:
+        """A handle for transfers that are all aligned, or (posix only) of any alignment."""
 
-    def close(self, handle: Any) -> None: ...
+    def close(self, handle: Handle) -> None: ...
 
     def register(self, buffer: Buffer) -> None:
-        """Prepare a buffer for transfers. By default any memory will do as it is."""
+        """Prepare a buffer for DMA. An engine also works, more slowly, with one that is not."""
 
     def deregister(self, buffer: Buffer) -> None:
         """Undo `register`."""
 
-    def room(self, in_flight: int) -> int:
-        """How many more entries to submit now."""
-        return self.deepest - in_flight
-
-    def submit(self, entries: list[Entry]) -> None:
-        """Start entries. Each is later returned by `poll` exactly once, even if it cannot start."""
-
-    def poll(self, seconds: float) -> list[Completion]:
-        """The entries that have ended, waiting about this long for the first."""
-
-    def cancel(self, entries: list[Entry]) -> None:
-        """Ask for entries to end early. Their buffers are in use until `poll` returns them.
-
-        By default this does nothing, since a system call or a KvikIO task cannot be taken back.
-        """
+    def tasks(self, buffer: Buffer, transfers: Transfers, write: bool, pace: Pace) -> list[Task]:
+        """Tasks that carry out the transfers, in any order. They raise `TransferError`."""
 
 
-def open_direct(path: Path, write: bool) -> int:
-    """Open with O_DIRECT. Where that is unsupported, O_DSYNC at least leaves no dirty pages."""
+def batches(
+    transfers: Transfers,
+    size: int,
+    pace: Pace,
+    move: Callable[[slice, np.ndarray, Sequence[Handle]], None],
+) -> list[Task]:
+    """Tasks of up to `size` transfers that are in flight together.
+
+    Each calls `move(rows, which, handles)`, where `handles[which[n]]` is for its nth transfer.
+    """
+    count = len(transfers.size)
+    starts = range(0, count, min(size, pace.depth))
+    seconds = np.add.reduceat(pace.costs.seconds_for(transfers.size), starts).tolist()
+    # Neighbours mostly share a file, so one handle serves each run of them.
+    begins_run = np.diff(transfers.file, prepend=-1) != 0
+    begins_run[starts.start :: starts.step] = True
+    run, files = np.cumsum(begins_run) - 1, transfers.file[begins_run].tolist()
+    which = run - np.repeat(run[:: starts.step], starts.step)[:count]
+    first_runs = itertools.pairwise([*run[:: starts.step].tolist(), len(files)])
+    tasks = []
+    for start, cost, (first, stop) in zip(starts, seconds, first_runs, strict=True):
+        rows = slice(start, min(start + starts.step, count))
+        work = functools.partial(move, rows, which[rows])
+        tasks.append(Task(transfers.rows(rows), files[first:stop], cost, rows.stop - start, work))
+    return tasks
+
+
+def open_direct(path: Path, write: bool) -> Handle:
+    """Open with O_DIRECT. Where that is refused, O_DSYNC at least leaves no dirty pages."""
     mode = os.O_RDWR if write else os.O_RDONLY
     try:
-        return os.open(path, mode | os.O_DIRECT)
+        if os.environ.get("GDSBATCH_DIRECT_IO") != "0":
+            return Handle(os.open(path, mode | os.O_DIRECT))
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-    return os.open(path, mode | os.O_DSYNC)
+        return Handle(os.open(path, mode | os.O_DSYNC), is_refused=True)
+    return Handle(os.open(path, mode | os.O_DSYNC))
+
+
+def stop_direct(handle: Handle) -> None:
+    """Send an open file's transfers through the page cache from now on."""
+    flags = fcntl.fcntl(handle.descriptor, fcntl.F_GETFL)
+    fcntl.fcntl(handle.descriptor, fcntl.F_SETFL, flags & ~os.O_DIRECT)
+    handle.is_refused |= bool(flags & os.O_DIRECT)

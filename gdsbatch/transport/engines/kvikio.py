@@ -1,28 +1,30 @@
 """KvikIO's threaded `pread` and `pwrite`, which use cuFile's plain calls where they can."""
 
 import os
-import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from gdsbatch.runtime.driver import install_advice
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.lazy import lazy_module
 from gdsbatch.runtime.sizes import MIB
-from gdsbatch.transport.costs import CostModel
-from gdsbatch.transport.engines.base import Buffer, Completion, Engine, Entry
+from gdsbatch.transport.costs import CostModel, Pace
+from gdsbatch.transport.engines.base import Buffer, Engine, batches
 from gdsbatch.transport.engines.cufile import MODULES, quieten_cufile
+from gdsbatch.transport.transfers import Handle, Task, TransferError, Transfers
 
 kvikio = lazy_module("kvikio")
 buffers = lazy_module("kvikio.buffer")
 defaults = lazy_module("kvikio.defaults")
 
 _THREADS = 16
-_POLL_INTERVAL = 100e-6
 
 
 class KvikioEngine(Engine):
-    name = "kvikio"
+    name, registers = "kvikio", True
     costs = CostModel(seconds_per_request=60e-6, bytes_per_second=3e9)
     depth = deepest = 2 * _THREADS
     largest = 32 * MIB
@@ -40,19 +42,18 @@ class KvikioEngine(Engine):
                 f"the kvikio engine cannot run ({error}). {install_advice()}, "
                 'or use `engine="posix"`'
             ) from error
-        self._futures: dict[Entry, Any] = {}
-        self._refused: list[Completion] = []
 
-    def open(self, path: Path, write: bool, aligned: bool) -> Any:
+    def open(self, path: Path, write: bool, aligned: bool) -> Handle:
         try:
-            return kvikio.CuFile(path, "r+" if write else "r")
+            file = kvikio.CuFile(path, "r+" if write else "r")
         except RuntimeError as error:
             raise InputError(
                 f'KvikIO cannot open {path} ({error}). Use `engine="posix"`'
             ) from error
+        return Handle(file.fileno(), file)
 
-    def close(self, handle: Any) -> None:
-        handle.close()
+    def close(self, handle: Handle) -> None:
+        handle.own.close()
 
     def register(self, buffer: Buffer) -> None:
         if buffer.device.is_gpu:
@@ -62,32 +63,38 @@ class KvikioEngine(Engine):
         if buffer.device.is_gpu:
             buffers.memory_deregister(buffer.array)
 
-    def submit(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            try:
-                self._futures[entry] = self._start(entry)
-            except Exception as error:
-                self._refused.append((entry, error))
+    def tasks(self, buffer: Buffer, transfers: Transfers, write: bool, pace: Pace) -> list[Task]:
+        def move(rows: slice, which: np.ndarray, handles: Sequence[Handle]) -> None:
+            own = transfers.rows(rows)
+            with buffer.device.current():
+                started = [
+                    _attempt(self._start, buffer, handles[n], write, offset, size, staged)
+                    for n, (_, offset, size, _, staged) in zip(which, own.each(), strict=True)
+                ]
+            # Wait for all of them before raising, since they use the buffer until they end.
+            outcomes = [
+                each if isinstance(each, Exception) else _attempt(each.get) for each in started
+            ]
+            for number, (outcome, needed) in enumerate(zip(outcomes, own.needed, strict=True)):
+                if isinstance(outcome, Exception) or outcome < needed:
+                    raise TransferError(number, outcome)
 
-    def _start(self, entry: Entry) -> Any:
-        size, call = entry.size, entry.handle.pwrite
-        if not entry.write:
-            # KvikIO's POSIX path treats the end of the file as an error, not as a short read.
-            size = min(size, max(os.fstat(entry.handle.fileno()).st_size - entry.offset, 0))
-            call = entry.handle.pread
-        with entry.buffer.device.current():
-            memory = entry.buffer.array[entry.start : entry.start + entry.size]
-            return call(memory, size, entry.offset, task_size=self.largest)
+        return batches(transfers, _THREADS // 4, pace, move)
 
-    def poll(self, seconds: float) -> list[Completion]:
-        deadline = time.monotonic() + seconds
-        ended, self._refused = self._refused, []
-        while True:
-            for entry in [entry for entry, future in self._futures.items() if future.done()]:
-                try:
-                    ended.append((entry, self._futures.pop(entry).get()))
-                except Exception as error:
-                    ended.append((entry, error))
-            if ended or time.monotonic() >= deadline:
-                return ended
-            time.sleep(_POLL_INTERVAL)
+    def _start(
+        self, buffer: Buffer, handle: Handle, write: bool, offset: int, size: int, staged: int
+    ) -> Any:
+        memory = buffer.array[staged : staged + size]
+        if write:
+            return handle.own.pwrite(memory, size, offset, task_size=self.largest)
+        # KvikIO's POSIX path treats the end of the file as an error, not as a short read.
+        size = min(size, max(os.fstat(handle.descriptor).st_size - offset, 0))
+        return handle.own.pread(memory, size, offset, task_size=self.largest)
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What the function returns, or the exception that it raises."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return error

@@ -1,37 +1,43 @@
-"""`preadv` and `pwritev` from a pool of threads, through pinned memory for a GPU's buffer.
+"""`pread` and `pwrite` from worker threads, through pinned memory for a GPU's buffer.
 
-Taking the GIL costs a thread more than a small read from a local disk does. So such reads are
-grouped into runs: one system call, and one copy to the GPU, for several neighbours in a buffer.
+A task is some transfers of one file, one after another. All of its reads or writes, and the copies
+between the bounce buffer and the GPU, are rows of one table for `calls.run`. So a thread takes the
+GIL once for a task, however many transfers that has.
 """
 
 import ctypes
 import errno
 import functools
+import itertools
+import mmap
 import os
-import random
-import threading
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import Any
 
 import numpy as np
 
-from gdsbatch.runtime.device import Device
+from gdsbatch.runtime import calls
+from gdsbatch.runtime.calls import ARGUMENTS, FUNCTION, LEAST, MOST
 from gdsbatch.runtime.durable import libc
-from gdsbatch.runtime.mounts import is_in_memory, kind_of
-from gdsbatch.runtime.sizes import BLOCK, MIB
-from gdsbatch.transport.costs import CostModel
-from gdsbatch.transport.engines import aio
-from gdsbatch.transport.engines.base import Buffer, Completion, Engine, Entry, open_direct
+from gdsbatch.runtime.mounts import is_in_memory
+from gdsbatch.runtime.page_cache import is_cached
+from gdsbatch.runtime.sizes import BLOCK, MIB, round_down
+from gdsbatch.transport.costs import CostModel, Pace
+from gdsbatch.transport.engines import bounce as bounces
+from gdsbatch.transport.engines.base import Buffer, Engine, open_direct
+from gdsbatch.transport.transfers import Handle, Task, TransferError, Transfers
 
-# The size of a bounce buffer. The extra block lets a slice's header share a call with its pixels.
-_BOUNCE = 4 * MIB + BLOCK
-_RUN_ENTRIES = 16
-# On another file system, the reads of a run might wait for each other.
-_LOCAL = ("ext4", "xfs", "btrfs")
-_CACHE_SAMPLES = 12
-_RWF_NOWAIT = 8
+# The functions of a table.
+_IO, _COPY, _SYNCHRONIZE = range(3)
+# A task's cost by the model. The shortest is about what Python spends on one. The longest keeps
+# another flow from waiting long for a worker.
+_SHORTEST_TASK, _LONGEST_TASK, _LONGEST_FAST_TASK = 60e-6, 1.4e-3, 5.7e-3
+# On the CPU, up to this many transfers are quicker through `os` than LLVM is to load.
+_FEW = 32
+# Linux lets only one thread at a time `pwrite` to a file in memory, but many fill a mapping of it.
+# That pays for a file of this size or more.
+MAPPED_FILE = 256 * MIB
+_MAPPED, _MADV_POPULATE_WRITE = "mapped", 23
 
 
 class PosixEngine(Engine):
@@ -40,167 +46,193 @@ class PosixEngine(Engine):
     depth, deepest = 48, 128
     largest = 32 * MIB
 
-    def __init__(self) -> None:
-        self._waiting: SimpleQueue[list[Entry]] = SimpleQueue()
-        self._ended: SimpleQueue[list[Completion]] = SimpleQueue()
-        self._threads = self._busy = 0
-        # The descriptors whose reads may go in runs.
-        self._groupable: set[int] = set()
-
-    def open(self, path: Path, write: bool, aligned: bool) -> int:
-        is_direct = aligned and not is_in_memory(path) and (write or not _is_cached(path))
-        mode = os.O_RDWR if write else os.O_RDONLY
-        handle = open_direct(path, write) if is_direct else os.open(path, mode)
-        if aio.IS_KNOWN and aligned and not write and (not is_direct or kind_of(path) in _LOCAL):
-            self._groupable.add(handle)
+    def open(self, path: Path, write: bool, aligned: bool) -> Handle:
+        in_memory = is_in_memory(path)
+        if aligned and not in_memory and (write or not is_cached(path)):
+            return open_direct(path, write)
+        handle = Handle(os.open(path, os.O_RDWR if write else os.O_RDONLY))
+        if write and in_memory and os.fstat(handle.descriptor).st_size >= MAPPED_FILE:
+            handle.own = _MAPPED
         return handle
 
-    def close(self, handle: int) -> None:
-        self._groupable.discard(handle)
-        os.close(handle)
+    def close(self, handle: Handle) -> None:
+        os.close(handle.descriptor)
 
-    def submit(self, entries: list[Entry]) -> None:
-        runs = self._in_runs(entries)
-        self._busy += len(runs)
-        while self._threads < self._busy:
-            self._threads += 1
-            # A daemon, so that a thread stuck on dead storage cannot keep the process alive.
-            threading.Thread(target=self._serve, name="gdsbatch-posix", daemon=True).start()
-        for run in runs:
-            self._waiting.put(run)
-
-    def _in_runs(self, entries: list[Entry]) -> list[list[Entry]]:
-        runs: list[list[Entry]] = []
-        growing: dict[Buffer, list[Entry]] = {}
-        for entry in entries:
-            if entry.write or entry.handle not in self._groupable:
-                runs.append([entry])
-            elif (run := growing.get(entry.buffer)) and _continues(run, entry):
-                run.append(entry)
-            else:
-                runs.append([entry])
-                growing[entry.buffer] = runs[-1]
-        return runs
-
-    def poll(self, seconds: float) -> list[Completion]:
-        ended = []
-        with suppress(Empty):
-            ended.append(self._ended.get(timeout=seconds))
-            while True:
-                ended.append(self._ended.get_nowait())
-        self._busy -= len(ended)
-        return [completion for run in ended for completion in run]
-
-    def _serve(self) -> None:
-        worker = _Worker()
-        while True:
-            # No local keeps the run, which would keep its buffer after the job has ended.
-            self._ended.put(worker.carry_out(self._waiting.get()))
+    def tasks(self, buffer: Buffer, transfers: Transfers, write: bool, pace: Pace) -> list[Task]:
+        seconds = pace.costs.seconds_for(transfers.size)
+        longest = _LONGEST_FAST_TASK if pace.is_memory else _LONGEST_TASK
+        # Reads are spread over the workers. Writes to one file in memory would only queue up.
+        each = longest if write and pace.is_memory else seconds.sum() / pace.depth
+        each = min(max(each, _SHORTEST_TASK), longest)
+        if buffer.device.is_gpu:
+            transfers = transfers.cut_at_multiples(bounces.HALF)
+            seconds = pace.costs.seconds_for(transfers.size)
+        number = (np.cumsum(seconds) - seconds / 2) // each
+        begins = np.ones(len(seconds), bool)
+        begins[1:] = transfers.file[1:] != transfers.file[:-1]
+        if not (write and pace.is_memory and transfers.file.max() > transfers.file.min()):
+            begins[1:] |= number[1:] != number[:-1]
+        firsts = np.flatnonzero(begins)
+        if buffer.device.is_gpu:
+            tables = _bounced_tables(transfers, begins, buffer.address, write)
+        else:
+            tables = np.split(_io_rows(transfers, transfers.staged), firsts[1:])
+        spans = itertools.pairwise([*firsts.tolist(), len(seconds)])
+        costs, files = np.add.reduceat(seconds, firsts).tolist(), transfers.file[firsts].tolist()
+        tasks = []
+        for span, table, cost, file in zip(spans, tables, costs, files, strict=True):
+            own = transfers.rows(slice(*span))
+            move = functools.partial(_move, buffer, own, table, write)
+            tasks.append(Task(own, (file,), cost, 1, move))
+        return tasks
 
 
-def _continues(run: list[Entry], entry: Entry) -> bool:
-    return (
-        len(run) < _RUN_ENTRIES
-        and entry.start == run[-1].start + run[-1].size
-        and entry.start + entry.size - run[0].start <= _BOUNCE
-    )
+def _io_rows(transfers: Transfers, places: np.ndarray) -> np.ndarray:
+    """Calls of `pread` or `pwrite`, lacking the descriptor and the base of `places`."""
+    rows = np.zeros((len(places), calls.COLUMNS), np.int64)
+    rows[:, ARGUMENTS + 1], rows[:, ARGUMENTS + 3] = places, transfers.offset
+    rows[:, ARGUMENTS + 2] = rows[:, MOST] = transfers.size
+    rows[:, LEAST] = transfers.needed
+    return rows
 
 
-class _Worker:
-    """One thread's bounce buffers and AIO context."""
+def _bounced_tables(
+    transfers: Transfers, begins_task: np.ndarray, address: int, write: bool
+) -> list[np.ndarray]:
+    """Each task's table, for a GPU's buffer at `address`.
 
-    def __init__(self) -> None:
-        self._bounce_for = functools.cache(_Bounce)
-        self._context: aio.Context | None = None
+    A run is neighbouring transfers that share a half of the bounce buffer and one copy. Runs use
+    the halves in turn, and each has two rows besides its own reads or writes:
 
-    def carry_out(self, run: list[Entry]) -> list[Completion]:
-        """Perform a run. An entry left incomplete is retried alone, which also gives its error."""
-        moved = [0] * len(run)
-        if len(run) > 1:
-            with suppress(Exception):
-                moved = self._together(run)
-        pairs = zip(run, moved, strict=True)
-        return [(entry, got if got == entry.size else self._alone(entry)) for entry, got in pairs]
-
-    def _together(self, run: list[Entry]) -> list[int]:
-        self._context = self._context or aio.Context(_RUN_ENTRIES)
-        buffer, first = run[0].buffer, run[0].start
-        bounce = self._bounce_for(buffer.device) if buffer.device.is_gpu else None
-        base = bounce.address - first if bounce else buffer.address
-        moved = self._context.read([(e.handle, base + e.start, e.size, e.offset) for e in run])
-        if bounce:
-            bounce.copy(buffer.address + first, bounce.address, sum(e.size for e in run))
-        return moved
-
-    def _alone(self, entry: Entry) -> int | Exception:
-        try:
-            if entry.buffer.device.is_gpu:
-                return self._bounce_for(entry.buffer.device).move(entry)
-            memory = entry.buffer.array[entry.start : entry.start + entry.size]
-            return _move(entry, memory, entry.offset)
-        except Exception as error:
-            return error
-
-
-def _move(entry: Entry, memory: np.ndarray, offset: int) -> int:
-    call = os.pwritev if entry.write else os.preadv
-    done = 0
-    while done < len(memory):
-        moved = call(entry.handle, [memory[done:].data], offset + done)
-        done += moved
-        # A read that ends inside a block has met the end of the file.
-        if moved == 0 or (done % BLOCK and not entry.write):
-            break
-    return done
+        reading   read run 0, wait, start copy 0, read run 1, wait, start copy 1, ..., wait
+        writing   start copy 0, wait, start copy 1, write run 0, wait, start copy 2, write run 1...
+    """
+    staged, ends = transfers.staged, transfers.staged + transfers.size
+    into = staged % bounces.HALF
+    begins = begins_task | (into == 0)
+    begins[1:] |= staged[1:] != ends[:-1]
+    run, firsts = np.cumsum(begins) - 1, np.flatnonzero(begins)
+    lasts = np.append(firsts[1:], len(run)) - 1
+    places = into + run % 2 * bounces.HALF
+    # Each task has one more row: its last wait, or its first copy.
+    task = np.cumsum(begins_task) - 1
+    row = np.arange(len(run)) + 2 * run + task + 3 * write
+    table = np.zeros((len(run) + 2 * len(firsts) + task[-1] + 1, calls.COLUMNS), np.int64)
+    table[:, FUNCTION] = _SYNCHRONIZE
+    table[row] = _io_rows(transfers, places)
+    if write:
+        copies = np.where(begins_task[firsts], row[firsts] - 3, np.roll(row[firsts], 1) - 1)
+    else:
+        copies = row[lasts] + 2
+    table[copies, FUNCTION] = _COPY
+    table[copies, ARGUMENTS + write] = address + staged[firsts]
+    table[copies, ARGUMENTS + 1 - write] = places[firsts]
+    table[copies, ARGUMENTS + 2] = ends[lasts] - staged[firsts]
+    edges = [*(row[begins_task] - 3 * write).tolist(), len(table)]
+    return [table[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
-class _Bounce:
-    """One thread's pinned host buffer, through which bytes pass between a file and a GPU."""
+def _move(
+    buffer: Buffer, transfers: Transfers, table: np.ndarray, write: bool, handles: Sequence[Handle]
+) -> None:
+    (handle,) = handles
+    if not buffer.device.is_gpu:
+        if len(table) <= _FEW and not handle.own:
+            _move_each(buffer, transfers, write, handle)
+        else:
+            _run(table, transfers, write, handle, buffer.address, [])
+        return
+    with bounces.borrowed_bounce(buffer.device) as bounce:
+        ends = (bounce.address, 0) if write else (0, bounce.address)
+        copy = calls.function(bounce.copy, *ends, 0, bounce.stream)
+        wait = calls.function(bounce.synchronize, bounce.stream)
+        _run(table, transfers, write, handle, bounce.address, [copy, wait])
 
-    def __init__(self, device: Device) -> None:
-        self._cuda: Any = device.xp.cuda
-        self._index = device.index
-        self._cuda.runtime.setDevice(self._index)
-        self._stream = self._cuda.Stream(non_blocking=True)
-        self._memory = device.shared_bytes(_BOUNCE)
-        self.address = self._memory.ctypes.data
 
-    def move(self, entry: Entry) -> int:
-        done = 0
-        while done < entry.size:
-            size = min(_BOUNCE, entry.size - done)
-            on_gpu = entry.buffer.address + entry.start + done
-            if entry.write:
-                self.copy(self.address, on_gpu, size)
-            moved = _move(entry, self._memory[:size], entry.offset + done)
-            if not entry.write:
-                self.copy(on_gpu, self.address, moved)
+def _move_each(buffer: Buffer, transfers: Transfers, write: bool, handle: Handle) -> None:
+    call = os.pwritev if write else os.preadv
+    for number, (_, offset, size, needed, staged) in enumerate(transfers.each()):
+        memory, done = buffer.array[staged : staged + size].data, 0
+        while done < needed or not done:
+            try:
+                moved = call(handle.descriptor, [memory[done:]], offset + done)
+            except OSError as error:
+                raise TransferError(number, error) from None
             done += moved
-            if moved < size:
+            if _has_stopped(moved, done, write):
                 break
-        return done
-
-    def copy(self, target: int, source: int, size: int) -> None:
-        runtime = self._cuda.runtime
-        runtime.setDevice(self._index)
-        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self._stream.ptr)
-        self._stream.synchronize()
+        if done < needed:
+            raise TransferError(number, done)
 
 
-def _is_cached(path: Path) -> bool:
-    """Whether nearly all of a file is in the page cache, judged by non-blocking sample reads."""
-    with open(path, "rb", buffering=0) as file:
-        size, misses = os.fstat(file.fileno()).st_size, 0
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        byte = ctypes.c_char()
-        vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
-        # A miss brings its page in, so the places must differ from call to call.
-        places = random.Random()
-        for _ in range(_CACHE_SAMPLES):
-            offset = ctypes.c_int64(places.randint(0, size))
-            # Conda's Python is built without this call, so `os.preadv` takes no flags there.
-            if libc.preadv2(file.fileno(), vector, 1, offset, _RWF_NOWAIT) < 0:
-                misses += 1
-                if misses > 1 or ctypes.get_errno() != errno.EAGAIN:
-                    return False
+def _has_stopped(moved: int, done: int, write: bool) -> bool:
+    """Whether to ask for no more. A read that ends inside a block has met the end of the file."""
+    return not moved or (done % BLOCK > 0 and not write)
+
+
+def _run(
+    table: np.ndarray,
+    transfers: Transfers,
+    write: bool,
+    handle: Handle,
+    memory: int,
+    others: list[tuple[int, ...]],
+) -> None:
+    """Make a table's calls. `memory` is the address that its reads or writes are relative to."""
+    if handle.own == _MAPPED and _filled_through_mapping(table, transfers, handle, memory, others):
+        return
+    io = calls.address_in(None, "pwrite64" if write else "pread64")
+    functions = np.array([calls.function(io, handle.descriptor, memory), *others])
+    # Work on a copy, since a task is run again if direct I/O turns out to be refused.
+    rest, ended = table.copy(), 0
+    while True:
+        try:
+            return calls.run(rest, functions)
+        except calls.CallFailedError as failed:
+            rest, ended = rest[failed.row :], ended + failed.row
+            number = int(np.count_nonzero(table[:ended, FUNCTION] == _IO))
+            _continue_after(failed, rest[0], number, int(table[ended, MOST]), write)
+
+
+def _continue_after(
+    failed: calls.CallFailedError, row: np.ndarray, number: int, size: int, write: bool
+) -> None:
+    """Make the row of an interrupted or partial call ask for the rest. Raise for any other."""
+    if row[FUNCTION] != _IO:
+        raise OSError(f"a copy to or from the GPU failed with CUDA error {failed.result}")
+    moved = max(failed.result, 0)
+    row[[ARGUMENTS + 1, ARGUMENTS + 2, ARGUMENTS + 3, LEAST]] += moved, -moved, moved, -moved
+    row[MOST] = row[ARGUMENTS + 2]
+    if failed.result < 0 and failed.errno != errno.EINTR:
+        raise TransferError(number, OSError(failed.errno, os.strerror(failed.errno)))
+    if failed.result >= 0 and _has_stopped(moved, done := size - int(row[MOST]), write):
+        raise TransferError(number, done)
+
+
+def _filled_through_mapping(
+    table: np.ndarray,
+    transfers: Transfers,
+    handle: Handle,
+    memory: int,
+    others: list[tuple[int, ...]],
+) -> bool:
+    """Write with `memcpy` into a mapping. False if `pwrite` must do it, or say what is wrong."""
+    start = round_down(int(transfers.offset.min()), mmap.ALLOCATIONGRANULARITY)
+    size = int((transfers.offset + transfers.size).max()) - start
+    if size > 2 * transfers.size.sum():
+        return False
+    try:
+        mapping = mmap.mmap(handle.descriptor, size, offset=start)
+    except (OSError, ValueError):
+        return False
+    with mapping:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        # Allocate the pages first. If the memory were full, `memcpy` would kill the process.
+        if libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE):
+            return False
+        table, is_write = table.copy(), table[:, FUNCTION] == _IO
+        table[is_write, ARGUMENTS] = transfers.offset - start
+        table[is_write, LEAST:] = -(1 << 31), 1 << 31
+        fill = calls.function(calls.address_in(None, "memcpy"), address, memory)
+        calls.run(table, np.array([fill, *others]))
     return True

@@ -12,5 +12,5 @@ def attach(
 ) -> Writer:
     """A writer that uses at most `staging` bytes, provided that is `least_staging` or more."""
     if places.is_compressed:
-        return CompressingWriter(places, staging, share)
+        return CompressingWriter(places, device, staging, share)
     return PlainWriter(places, device, engine, staging, share)

@@ -4,7 +4,7 @@ import errno
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -16,14 +16,15 @@ from gdsbatch.runtime.durable import sync
 from gdsbatch.runtime.errors import StorageError, reported_as
 from gdsbatch.runtime.locks import Permit
 from gdsbatch.runtime.sizes import BLOCK, MIB, round_up
+from gdsbatch.transport.client import Client
 from gdsbatch.transport.engines.base import Buffer
-from gdsbatch.transport.queue import Client, Transfer
 from gdsbatch.transport.staging import Staging
+from gdsbatch.transport.transfers import Transfers
 
 log = logging.getLogger(__name__)
 
-# Enough to keep storage busy, and little enough that a job can stop quickly.
-MOST_STAGING = 256 * MIB
+# Enough to keep fast storage busy. Slower storage gets half, so that a job can stop quickly.
+MOST_STAGING = 512 * MIB
 LEAST_STAGING = 4 * BLOCK
 _SYNC_THREADS = 8
 
@@ -31,6 +32,10 @@ _SYNC_THREADS = 8
 def least_staging(compressed_slice: int = 0) -> int:
     """The smallest staging that works. A slice to compress is held twice: plain and encoded."""
     return max(LEAST_STAGING, 2 * (round_up(compressed_slice) + BLOCK))
+
+
+def usable_staging(client: Client, staging: int) -> int:
+    return min(staging, MOST_STAGING if client.pace.is_memory else MOST_STAGING // 2)
 
 
 class Share(NamedTuple):
@@ -78,6 +83,10 @@ class Writer:
         self._can_sync = True
         log.info("writing through %d staging buffers of %d bytes on %s", count, size, device)
 
+    @property
+    def is_writing(self) -> bool:
+        return not all(future.done() for _, future in list(self._in_flight))
+
     def write(self, first: int, slices: Array) -> None:
         """Copy contiguous slices of the output's type to staging, and start writing them.
 
@@ -107,8 +116,10 @@ class Writer:
                 ended.append(self._unsynced.popleft())
             if not self._can_sync:
                 return []
+            paths = {path for each in ended for path in each.paths}
             try:
-                list(self._sync_threads.map(_sync, {path for each in ended for path in each.paths}))
+                # Files in memory have nowhere to be flushed to.
+                list(self._sync_threads.map(_sync, () if self._client.pace.is_memory else paths))
             except StorageError as error:
                 # Linux reports a lost write only once, so a second fsync would wrongly succeed.
                 self._error, self._can_sync = error, False
@@ -162,22 +173,24 @@ class Writer:
             raise self._error
 
 
-def write_or_evict(client: Client, buffer: Buffer, transfers: list[Transfer]) -> None:
+def write_or_evict(
+    client: Client, buffer: Buffer, paths: Sequence[Path], transfers: Transfers
+) -> None:
     """Write. If the disk is full, evict the cache and try once more.
 
     Where space cannot be reserved, the cache may have used it since the output was created.
     """
     removals = evict_for_output.removals
     try:
-        client.run(buffer, transfers)
+        client.run(buffer, paths, transfers)
     except StorageError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or buffer.retired:
             raise
-        evict_for_output(transfers[0].path)
+        evict_for_output(paths[transfers.file[0]])
         # Compare counts, because another thread may have done the evicting.
         if evict_for_output.removals == removals:
             raise
-        client.run(buffer, transfers)
+        client.run(buffer, paths, transfers)
 
 
 def _sync(path: Path) -> None:

@@ -7,83 +7,131 @@ the same slice, and a mixture of their two encodings would be corrupt.
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from gdsbatch.formats.codecs import blosc
 from gdsbatch.formats.volumes.base import SliceMap
-from gdsbatch.runtime.device import CPU, Array, cpu_count, device_of
+from gdsbatch.runtime.device import CPU, Array, Device, cpu_count, device_of, to_numpy
 from gdsbatch.runtime.durable import draft_of, sync
 from gdsbatch.runtime.errors import StorageError, reported_as
-from gdsbatch.runtime.sizes import round_up
+from gdsbatch.runtime.sizes import MIB, round_down, round_up
+from gdsbatch.transport.client import Client
 from gdsbatch.transport.engines.base import Buffer
-from gdsbatch.transport.queue import Client, Transfer
-from gdsbatch.write.pyramid import halve
+from gdsbatch.transport.pace import writing_pace
+from gdsbatch.transport.transfers import Transfers
+from gdsbatch.write.pyramid import levels_of
 from gdsbatch.write.writers.base import (
-    MOST_STAGING,
     PendingWrite,
     Share,
     Writer,
     least_staging,
+    usable_staging,
     write_or_evict,
 )
 
 # Threads in addition to one for each core, since each also spends time waiting for the disk.
 _EXTRA_THREADS = 8
+_GPU_BUFFER = 48 * MIB
+
+# A function that finishes encoding a buffer's chunks, and gives their places and lengths there.
+_Encoded = Callable[[], tuple[Sequence[int], Sequence[int]]]
 
 
 class CompressingWriter(Writer):
-    """Stages on the host, since a file's length is known only after encoding."""
+    """A buffer on the GPU holds many chunks. On the host it holds one, for a thread to encode."""
 
-    def __init__(self, places: SliceMap, staging: int, share: Share | None) -> None:
-        pair = least_staging(places.slice_bytes)
-        count = min(max(min(staging, MOST_STAGING) // pair, 1), cpu_count() + _EXTRA_THREADS)
-        super().__init__(Client("posix", write=True), CPU, pair // 2, count, share)
-        self._places = places
+    def __init__(self, places: SliceMap, device: Device, staging: int, share: Share | None) -> None:
+        client = Client("posix", write=True)
+        client.pace = writing_pace(client, places.paths[0].parent, 0)
+        staging = usable_staging(client, staging)
+        if device.is_gpu and blosc.suits_gpu(places.dtype):
+            # No slice is split between buffers, nor from its coarser levels.
+            self._rooms = [blosc.room_on_gpu(level.slice_bytes) for level in places.levels()]
+            size = min(round_down(staging // 4), _GPU_BUFFER, places.shape[0] * sum(self._rooms))
+            size = max(size, sum(self._rooms))
+            count = max(staging // size, 1)
+        else:
+            device, size = CPU, least_staging(places.slice_bytes) // 2
+            count = min(max(staging // (2 * size), 1), cpu_count() + _EXTRA_THREADS)
+        super().__init__(client, device, size, count, share)
+        self._levels = places.levels()
         self._counting = threading.Lock()
 
     def _stage(self, pending: PendingWrite, slices: Array) -> None:
-        for places in self._places.levels():
-            slices = slices if places is self._places else halve(slices)
-            for index, image in zip(pending.slices, slices, strict=True):
-                path, buffer = places.paths[index], self._staging.acquire()
-                try:
-                    encoded = _snapshot(image.reshape(-1), buffer)
-                except BaseException:
-                    self._staging.release(buffer)
-                    raise
-                pending.paths.add(path.parent)
-                self._send(pending, buffer, functools.partial(self._replace, path, buffer, encoded))
+        levels = levels_of(device_of(slices).xp.ascontiguousarray(slices), len(self._levels))
+        files = [level.paths[pending.slices.start : pending.slices.stop] for level in self._levels]
+        pending.paths.update(paths[0].parent for paths in files)
+        if self._device.is_gpu:
+            together = self._staging.size // sum(self._rooms)
+            for part in (slice(n, n + together) for n in range(0, len(slices), together)):
+                encode = functools.partial(self._encode_on_gpu, [each[part] for each in levels])
+                self._start(pending, [path for paths in files for path in paths[part]], encode)
+            return
+        for paths, images in zip(files, levels, strict=True):
+            for path, image in zip(paths, images, strict=True):
+                self._start(pending, [path], functools.partial(_copy_to_host, image))
 
-    def _replace(self, path: Path, buffer: Buffer, encoded: Callable[[], int]) -> None:
-        size, draft = encoded(), draft_of(path)
-        padded, step = round_up(size), self.engine.largest
-        cuts = [(at, min(step, padded - at)) for at in range(0, padded, step)]
-        with reported_as(StorageError, f"write {path}"):
+    def _start(
+        self, pending: PendingWrite, paths: list[Path], fill: Callable[[Buffer], _Encoded]
+    ) -> None:
+        buffer = self._staging.acquire()
+        try:
+            encoded = fill(buffer)
+        except BaseException:
+            self._staging.release(buffer)
+            raise
+        self._send(pending, buffer, functools.partial(self._replace, paths, buffer, encoded))
+
+    def _encode_on_gpu(self, levels: list[Array], buffer: Buffer) -> _Encoded:
+        starts = np.cumsum([0, *np.repeat(self._rooms, len(levels[0]))])
+        for images, room, start in zip(
+            levels, self._rooms, starts[:: len(levels[0])], strict=False
+        ):
+            chunks = buffer.array[start : start + len(images) * room].reshape(-1, room)
+            blosc.encode_on_gpu(images, chunks)
+        places = starts[:-1]
+        return lambda: (places, to_numpy(buffer.array.view(np.uint32).take(places // 4 + 3)))
+
+    def _replace(self, paths: list[Path], buffer: Buffer, encoded: _Encoded) -> None:
+        places, lengths = encoded()
+        drafts, is_memory = list(map(draft_of, paths)), self._client.pace.is_memory
+        sizes = np.array(lengths, np.int64)
+        # Direct I/O writes whole blocks, and the padding is then cut off.
+        transfers = Transfers.of(
+            0, sizes if is_memory else round_up(sizes), places, range(len(paths))
+        )
+        with reported_as(StorageError, f"write {paths[0]}"):
             try:
-                draft.touch()
-                transfers = [Transfer(draft, at, length, length, at) for at, length in cuts]
-                write_or_evict(self._client, buffer, transfers)
-                os.truncate(draft, size)
-                sync(draft)
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+                for draft in drafts:
+                    draft.touch(exist_ok=False)
+                parts = transfers.cut_at_multiples(self.engine.largest)
+                write_or_evict(self._client, buffer, drafts, parts)
+                if not is_memory:
+                    list(self._sync_threads.map(_cut_and_sync, drafts, sizes.tolist()))
+                for draft, path in zip(drafts, paths, strict=True):
+                    os.replace(draft, path)
+            except BaseException:
+                for draft in drafts:
+                    with suppress(OSError):
+                        draft.unlink()
+                raise
         with self._counting:
-            self.bytes_written += padded
+            self.bytes_written += int(round_up(sizes).sum())
 
 
-def _snapshot(values: Array, buffer: Buffer) -> Callable[[], int]:
-    """Copy a slice to the buffer, encoding it on the GPU if possible.
-
-    Returns a function that finishes the encoding and returns its length in `buffer.array`.
-    """
-    plain = buffer.scratch[: values.nbytes].view(values.dtype)
-    if not device_of(values).is_gpu:
-        plain[:] = values
-    elif (chunk := blosc.encode_on_gpu(values)) is None:
-        values.get(out=plain)
+def _copy_to_host(image: Array, buffer: Buffer) -> _Encoded:
+    plain = buffer.scratch[: image.nbytes].view(image.dtype)
+    if device_of(image).is_gpu:
+        image.reshape(-1).get(out=plain)
     else:
-        length = len(chunk.get(out=buffer.array[: len(chunk)]))
-        return lambda: length
-    return functools.partial(blosc.encode, plain, buffer.array)
+        plain[:] = image.reshape(-1)
+    return lambda: ([0], [blosc.encode(plain, buffer.array)])
+
+
+def _cut_and_sync(path: Path, size: int) -> None:
+    os.truncate(path, size)
+    sync(path)

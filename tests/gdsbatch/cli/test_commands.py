@@ -11,7 +11,6 @@ from gdsbatch.cli.doctor import diagnose
 from gdsbatch.runtime import device
 from gdsbatch.runtime.sizes import format_size, parse_size
 from gdsbatch.transport import gds as support
-from gdsbatch.transport.engines import choose_engine
 from tests.truth import run
 
 WORKS = {"gpu": "A GPU", "batch_works": True, "file_system": "ext4"}
@@ -20,11 +19,12 @@ WORKS = {"gpu": "A GPU", "batch_works": True, "file_system": "ext4"}
 @pytest.mark.parametrize(
     ("findings", "has_route", "mode", "words"),
     [
-        (WORKS | {"direct_engines": ["cufile"]}, True, "direct", "works here"),
-        (WORKS | {"direct_engines": []}, False, "compat", "nvidia_fs"),
-        (WORKS | {"direct_engines": []}, True, "compat", "gdscheck"),
-        (WORKS | {"direct_engines": [], "file_system": "zfs"}, True, "compat", "zfs"),
-        (WORKS, True, "unknown", "statistics"),
+        (WORKS | {"dma": {"read": ["batch"]}}, True, "direct", "works here"),
+        (WORKS | {"dma": {"read": ["plain"], "write": []}}, True, "direct", "not writing"),
+        (WORKS | {"dma": {"read": []}}, False, "compat", "nvidia_fs"),
+        (WORKS | {"dma": {"read": []}}, True, "compat", "gdscheck"),
+        (WORKS | {"dma": {"read": []}, "file_system": "zfs"}, True, "compat", "zfs"),
+        (WORKS, True, "unknown", "crashed"),
         ({"gpu": "A GPU", "problem": "udev has no record"}, True, "off", "udev"),
         ({"gpu": "A GPU", "step": "opening the driver"}, True, "off", "crashed while opening"),
         ({"timed_out": 20, "step": "opening the driver"}, True, "unknown", "20 s, while opening"),
@@ -65,22 +65,6 @@ def test_the_doctor_reads_through_real_cufile(tmp_path, route):
     assert found["step"] == "done"
     assert found["gds"] in (("direct", "compat") if support.has_dma_route() else ("compat",))
     assert not list(tmp_path.iterdir())
-
-
-def test_auto_takes_true_gds_from_a_cached_probe(tmp_path, monkeypatch):
-    probes, gpu = [], device.Device(0)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(
-        support, "run_probe", lambda *a: probes.append(a) or {"direct_engines": ["kvikio"]}
-    )
-    monkeypatch.setattr(support, "is_in_memory", lambda path: False)
-    monkeypatch.setattr(support, "has_dma_route", lambda: False)
-    assert choose_engine("auto", gpu, tmp_path) == "posix"
-    monkeypatch.setattr(support, "has_dma_route", lambda: True)
-    assert choose_engine("auto", gpu, tmp_path) == "kvikio"
-    modes = [support.gds_mode(name, gpu, tmp_path) for name in ("kvikio", "cufile", "posix")]
-    assert modes == ["direct", "compat", "off"]
-    assert len(probes) == 1
 
 
 def test_bench_measures_and_plots(tmp_path, route, command):

@@ -217,7 +217,7 @@ def test_clearing_it_under_a_stream(scan):
 
     # Open files would outlive their names.
     with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="not used"):
-        patch.setattr("gdsbatch.transport.queue._OPEN_FILES", 1)
+        patch.setattr("gdsbatch.transport.client._OPEN_FILES", 1)
         assert read(scan, each=clear).decoded_on_host > VALUES.nbytes
 
 

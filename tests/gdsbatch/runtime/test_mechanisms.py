@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gdsbatch.read.scatter import COLUMNS, scatter
 from gdsbatch.runtime.errors import as_flags
 from gdsbatch.runtime.kernels import Kernel
 from gdsbatch.runtime.lru import LruCache
+from gdsbatch.transport.scatter import COLUMNS, scatter
 
 SOURCE = """
 extern "C" __global__ void other(double x) {}

@@ -3,22 +3,25 @@
 import errno
 import fcntl
 import os
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import gdsbatch
 from gdsbatch import InputError, StorageError, to_numpy
 from gdsbatch.cli.bench import drop_from_cache
-from gdsbatch.runtime.device import CPU, choose_device
+from gdsbatch.read import kept
+from gdsbatch.runtime.device import choose_device
 from gdsbatch.transport import queue
-from gdsbatch.transport.engines import aio, cufile, posix
-from gdsbatch.transport.engines.base import Buffer, Entry
+from gdsbatch.transport.client import Client
+from gdsbatch.transport.engines import cufile
 from gdsbatch.transport.engines.posix import PosixEngine
 from gdsbatch.transport.staging import Staging
+from gdsbatch.transport.transfers import Transfers
 from tests.doubles import COMPLETE, FAILED, CufileDouble
 
 BYTES = np.random.default_rng(0).integers(0, 256, 3_000_123, np.uint8)
@@ -30,47 +33,69 @@ def file(tmp_path):
     return tmp_path / "bytes.bin"
 
 
-def carry_out(engine, entries):
-    waiting, ended, deadline = list(entries), [], time.monotonic() + 60
-    while len(ended) < len(entries) and time.monotonic() < deadline:
-        room = engine.room(len(entries) - len(waiting) - len(ended))
-        engine.submit(waiting[:room])
-        del waiting[:room]
-        ended += engine.poll(0.01)
-    assert len(ended) == len(dict(ended)) == len(entries)
-    return [dict(ended)[entry] for entry in entries]
+def check_the_contract(file, name, device):
+    other = file.with_name("other.bin")
+    (~BYTES).tofile(other)
+    with (
+        closing(Client(name, write=False)) as reader,
+        closing(Client(name, write=True)) as writer,
+        closing(Staging(reader.engine, device, 200 * 8192, 1)) as staging,
+        staging.borrowed() as buffer,
+    ):
+        # More transfers than fit at once, from two files, each to its own place.
+        order, places = np.random.default_rng(1).permutation(200), np.arange(200) * 8192
+        reader.run(buffer, [file, other], Transfers.of(8192 * order, 8192, places, order // 150))
+        both = np.append(BYTES[: 150 * 8192], ~BYTES[150 * 8192 : buffer.size])
+        shuffled = both.reshape(200, -1)[order].ravel()
+        np.testing.assert_array_equal(to_numpy(buffer.array), shuffled)
+
+        writer.run(buffer, [file], Transfers.of(places, 8192, places))
+        expected = np.append(shuffled, BYTES[buffer.size :])
+        np.testing.assert_array_equal(np.fromfile(file, np.uint8), expected)
+
+        # A read across the end is short, which is an error only if more was needed.
+        tail = len(BYTES) // 4096 * 4096 - 4096
+        across, left = Transfers.of(tail, 8192, 0), len(BYTES) - tail
+        reader.run(buffer, [file], across._replace(needed=np.array([left])))
+        np.testing.assert_array_equal(to_numpy(buffer.array[:left]), BYTES[tail:])
+        with pytest.raises(StorageError, match=f"offset {tail} of .*only {left} bytes"):
+            reader.run(buffer, [file], across)
+
+        # After a failure, the engine works on.
+        reader.run(buffer, [other], Transfers.of(0, 4096, 0))
+        np.testing.assert_array_equal(to_numpy(buffer.array[:4096]), ~BYTES[:4096])
 
 
 @pytest.mark.gpu_quick
 def test_the_engine_contract(file, route):
-    engine, device = queue.lane(route["engine"]).engine, choose_device(route["device"])
-    buffer = Buffer(device, 200 * 8192)
-    engine.register(buffer)
-    reading, writing = engine.open(file, False, True), engine.open(file, True, True)
+    check_the_contract(file, route["engine"], choose_device(route["device"]))
 
-    # More entries than fit at once, each to its own place.
-    order = np.random.default_rng(1).permutation(200).tolist()
-    reads = [Entry(reading, 8192 * n, 8192, buffer, 8192 * k, False) for k, n in enumerate(order)]
-    assert carry_out(engine, reads) == [8192] * 200
-    shuffled = BYTES[: buffer.size].reshape(200, -1)[order].ravel()
-    np.testing.assert_array_equal(to_numpy(buffer.array), shuffled)
 
-    writes = [Entry(writing, 8192 * n, 8192, buffer, 8192 * n, True) for n in range(200)]
-    assert carry_out(engine, writes) == [8192] * 200
-    np.testing.assert_array_equal(np.fromfile(file, np.uint8), [*shuffled, *BYTES[buffer.size :]])
+@pytest.mark.gpu_quick
+@pytest.mark.parametrize(
+    "route", ["cpu-cufile", pytest.param("cuda-cufile", marks=pytest.mark.gpu)], indirect=True
+)
+def test_the_contract_holds_for_cufiles_plain_calls(file, route):
+    check_the_contract(file, "cufile-plain", choose_device(route["device"]))
 
-    # A read across the end is short, not an error.
-    tail = len(BYTES) // 4096 * 4096 - 4096
-    assert carry_out(engine, [Entry(reading, tail, 8192, buffer, 0, False)]) == [len(BYTES) - tail]
-    np.testing.assert_array_equal(to_numpy(buffer.array[: len(BYTES) - tail]), BYTES[tail:])
 
-    # A failure comes back as a completion, and the engine works on.
-    (outcome,) = carry_out(engine, [Entry(reading, 0, 4096, buffer, 0, True)])
-    assert isinstance(outcome, Exception)
-    assert carry_out(engine, reads[:3]) == [8192] * 3
-    engine.close(reading)
-    engine.close(writing)
-    engine.deregister(buffer)
+@settings(max_examples=30)
+@given(
+    rows=st.lists(st.tuples(st.integers(1, 9000), st.integers(0, 99)), min_size=1, max_size=30),
+    step=st.sampled_from([512, 4096]),
+)
+def test_cutting_transfers_keeps_every_byte_in_its_place(rows, step):
+    size, gaps = np.transpose(rows)
+    staged = np.cumsum(size + gaps) - size
+    whole = Transfers.of(7 * staged, size, staged)._replace(needed=size * 2 // 3)
+
+    def places(transfers, column):
+        rows = [(each[1], each[column], each[4]) for each in transfers.each()]
+        return [(offset + n, start + n) for offset, size, start in rows for n in range(size)]
+
+    parts = whole.cut_at_multiples(step)
+    assert all(places(parts, column) == places(whole, column) for column in (2, 3))
+    assert (parts.staged // step == (parts.staged + parts.size - 1) // step).all()
 
 
 @pytest.mark.gpu
@@ -124,6 +149,7 @@ def test_many_readers_share_one_limit_on_entries_in_flight(file, cufile_double):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(read, range(32)))
     assert max(cufile_double.submitted) > 1
+    kept.fetchers.clear()
     assert not cufile_double.files
     assert not cufile_double.buffers
 
@@ -140,37 +166,6 @@ def test_a_short_or_failed_entry_names_the_file_and_offset(file, cufile_double, 
     cufile_double.fault = lambda opcode, offset, size: outcome if offset == 1 << 20 else None
     with pytest.raises(StorageError, match=rf"offset 1048576 of .*bytes\.bin: .*{message}"):
         gdsbatch.read_ranges(file, [0, 1 << 20], 9000, device="cpu", engine="cufile")
-
-
-def test_stalled_storage_times_out_and_its_buffer_is_never_reused(file, gated, monkeypatch):
-    monkeypatch.setenv("GDSBATCH_TIMEOUT", "0.2")
-    client, staging = queue.Client("posix", write=False), Staging(gated, CPU, 8192, 1)
-    gated.holds = lambda entry: True
-    buffer = staging.acquire()
-    with pytest.raises(StorageError, match=r"offset 4096 of .*bytes\.bin: no answer in 0\.2 s"):
-        client.run(buffer, [queue.Transfer(file, 4096, 4096, 4096, 0)])
-    staging.release(buffer)
-    assert staging.acquire() is not buffer
-
-
-def test_a_small_reader_is_served_beside_a_bulk_one(file, gated):
-    gated.depth, served = 2, []
-    bulk, small = (queue.Client("posix", write=False) for _ in range(2))
-    buffers = Buffer(CPU, 4096), Buffer(CPU, 4096)
-    gated.holds = lambda entry: True
-    transfer = queue.Transfer(file, 0, 4096, 4096, 0)
-    threads = [
-        threading.Thread(target=client.run, args=(buffer, [transfer] * count))
-        for client, buffer, count in zip((bulk, small), buffers, (50, 1), strict=True)
-    ]
-    for number, thread in enumerate(threads, 1):
-        thread.start()
-        while len(queue.lane("posix")._tickets) < number or not gated.held:
-            time.sleep(0.001)
-    gated.holds = lambda entry: served.append(entry.buffer)
-    for thread in threads:
-        thread.join()
-    assert served.index(buffers[1]) < 5
 
 
 def test_a_named_engine_that_cannot_run_is_an_error(file, monkeypatch, tmp_path):
@@ -199,7 +194,7 @@ def test_without_dma_cufile_keeps_to_its_small_bounce_buffers(
 
 def test_posix_reads_a_cached_file_from_the_page_cache_even_in_condas_python(file, monkeypatch):
     def is_direct():
-        with os.fdopen(PosixEngine().open(file, False, True)) as opened:
+        with os.fdopen(PosixEngine().open(file, False, True).descriptor) as opened:
             return bool(fcntl.fcntl(opened, fcntl.F_GETFL) & os.O_DIRECT)
 
     def waits():
@@ -218,79 +213,3 @@ def test_posix_reads_a_cached_file_from_the_page_cache_even_in_condas_python(fil
     assert is_direct()
     file.read_bytes()
     assert not is_direct()
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """The number of reads in each of posix's runs."""
-    try:
-        assert aio.IS_KNOWN
-        aio.Context(1)
-    except (AssertionError, OSError):
-        pytest.skip("Linux's asynchronous I/O is not available here")
-    read, lengths = aio.Context.read, []
-    monkeypatch.setattr(aio.Context, "read", lambda c, r: lengths.append(len(r)) or read(c, r))
-    monkeypatch.setattr(posix, "kind_of", lambda path: "ext4")
-    return lengths
-
-
-@pytest.mark.parametrize("is_cached", [False, True])
-def test_neighbours_in_a_buffer_are_read_together(file, device, runs, monkeypatch, is_cached):
-    monkeypatch.setattr(posix, "_is_cached", lambda path: is_cached)
-    monkeypatch.setattr(os, "preadv", None)
-    engine, buffers = PosixEngine(), [Buffer(choose_device(device), 12 * 4096) for _ in range(2)]
-    handle, places = engine.open(file, False, True), [0, 1, 2, 4, 5, 6, 7, 8]
-    for buffer in buffers:
-        buffer.array.fill(7)
-    choose_device(device).synchronize()
-    reads = [
-        Entry(handle, (50 * place + number) * 4096, 4096, buffer, place * 4096, False)
-        for place in places
-        for number, buffer in enumerate(buffers)
-    ]
-    assert carry_out(engine, reads) == [4096] * 16
-    assert sorted(runs) == [3, 3, 5, 5]
-    blocks = BYTES[: 500 * 4096].reshape(-1, 4096)
-    for number, buffer in enumerate(buffers):
-        expected = np.full((12, 4096), 7)
-        expected[places] = blocks[50 * np.array(places) + number]
-        np.testing.assert_array_equal(to_numpy(buffer.array), expected.ravel())
-    engine.close(handle)
-
-
-@pytest.mark.parametrize("fault", ["the end", "a closed file", "no context"])
-@pytest.mark.parametrize("place", [0, 1, 2])
-def test_a_fault_in_a_run_is_that_of_one_entry(file, device, runs, monkeypatch, fault, place):
-    engine, buffer = PosixEngine(), Buffer(choose_device(device), 3 * 4096)
-    handle, tail = engine.open(file, False, True), len(BYTES) // 4096 * 4096
-    reads = [Entry(handle, 8192 * n, 4096, buffer, 4096 * n, False) for n in range(3)]
-    if fault == "the end":
-        reads[place].offset = tail
-    elif fault == "a closed file":
-        reads[place].handle = 1 << 30
-        engine._groupable.add(1 << 30)
-    else:
-        monkeypatch.setattr(aio, "_SETUP", -1)
-    outcomes = carry_out(engine, reads)
-    assert runs == ([] if fault == "no context" else [3])
-    if fault == "a closed file":
-        assert outcomes.pop(place).errno == errno.EBADF
-        del reads[place]
-    for entry, outcome in zip(reads, outcomes, strict=True):
-        expected = BYTES[entry.offset :][:4096]
-        assert outcome == len(expected)
-        np.testing.assert_array_equal(to_numpy(buffer.array[entry.start :][:outcome]), expected)
-    engine.close(handle)
-
-
-def test_each_read_of_a_network_disk_has_its_own_thread(file, runs, monkeypatch):
-    monkeypatch.setattr(posix, "kind_of", lambda path: "fuse.sshfs")
-    monkeypatch.setattr(posix, "is_in_memory", lambda path: False)
-    monkeypatch.setattr(posix, "_is_cached", lambda path: False)
-    engine, buffer = PosixEngine(), Buffer(CPU, 3 * 4096)
-    handle, everyone, preadv = engine.open(file, False, True), threading.Barrier(3), os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *given: [everyone.wait(30), preadv(*given)][1])
-    reads = [Entry(handle, 8192 * n, 4096, buffer, 4096 * n, False) for n in range(3)]
-    assert carry_out(engine, reads) == [4096] * 3
-    assert not runs
-    engine.close(handle)

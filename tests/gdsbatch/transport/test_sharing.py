@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ import pytest
 import gdsbatch
 from gdsbatch.runtime.sizes import BLOCK, MIB
 from gdsbatch.transport import pace, queue
-from gdsbatch.transport.engines.posix import PosixEngine
 from tests.arrays import noise
+from tests.doubles import GatedEngine
+from tests.events import wait_until
 
 
 def storage(latency, slots, bandwidth):
@@ -41,29 +43,19 @@ def test_quick_storage_is_asked_once_and_keeps_the_usual_pace():
     assert asked == [(1, BLOCK)]
 
 
-class OneAtATime(PosixEngine):
-    """It notes the entries in the order served, each after `delay`, once it `is_open`."""
+class OneAtATime(GatedEngine):
+    """It serves one transfer at a time, each after `delay`."""
 
-    depth = 1
+    depth = most_in_flight = 1
 
     def __init__(self, delay=0.0):
         super().__init__()
-        self.served, self.is_open, self._delay, self._queued = [], True, delay, []
-
-    def submit(self, entries):
-        self._queued += entries
-
-    def poll(self, seconds):
-        time.sleep(self._delay if self.is_open else seconds)
-        if not self.is_open:
-            return []
-        self.served.append(self._queued.pop(0))
-        super().submit(self.served[-1:])
-        return super().poll(None)
+        self.holds = lambda entry: time.sleep(delay)
 
 
 def test_slow_requests_make_a_plan_read_through_wider_gaps(tmp_path, install_engine, monkeypatch):
     monkeypatch.setattr(pace, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(pace, "is_cached", lambda path: False)
     np.save(path := tmp_path / "a.npy", values := noise((40, 40, 2048)))
     with monkeypatch.context() as patch:
         patch.setattr(pace, "_SLOW", float("inf"))
@@ -79,22 +71,20 @@ def test_slow_requests_make_a_plan_read_through_wider_gaps(tmp_path, install_eng
 @pytest.fixture
 def held(install_engine):
     engine = install_engine("posix", OneAtATime())
-    engine.is_open = False
+    engine.holds = lambda entry: True
     yield engine
-    engine.is_open = True
+    engine.open_gate()
 
 
 def read_together(engine, *reads):
     """Each begins once the one before it is in the queue. Returns the offsets as served."""
-    tickets = queue.lane("posix")._tickets
+    lane = queue.lane("posix")
     with ThreadPoolExecutor(len(reads)) as pool:
         results = []
         for read in reads:
             results.append(pool.submit(read))
-            while len({each.flow for each in tickets}) < len(results):
-                time.sleep(0.005)
-                tickets = queue.lane("posix")._tickets
-        engine.is_open = True
+            wait_until(lambda: len({each.flow for each in lane._tickets}) == len(results))
+        engine.open_gate()
         for each in results:
             each.result()
     return np.array([entry.offset for entry in engine.served])
@@ -118,3 +108,17 @@ def test_a_small_read_passes_a_long_one(tmp_path, held, is_one_array):
     small = np.flatnonzero(offsets >= 200 * 40 * 4096)
     assert len(small) == 10
     assert small.max() < 20
+
+
+def test_a_new_flow_does_not_wait_for_the_tasks_of_a_stream(tmp_path, gated):
+    np.save(path := tmp_path / "a.npy", values := noise((210, 40, 2048)))
+    lane, gated.holds = queue.lane("posix"), lambda entry: entry.offset < 200 * 40 * 4096
+    lane.usual.depth = 4
+    with gdsbatch.open(path, device="cpu") as one, gdsbatch.open(path, device="cpu") as other:
+        with ThreadPoolExecutor(1) as pool, mock.patch.object(queue, "_STALLED_SECONDS", 1e9):
+            long = pool.submit(lambda: one[:199, 0])
+            wait_until(lambda: len(gated.held) == 4)
+            np.testing.assert_array_equal(other[201:, 0], values[201:, 0])
+            assert len(gated.held) == 4
+            gated.open_gate()
+        np.testing.assert_array_equal(long.result(), values[:199, 0])

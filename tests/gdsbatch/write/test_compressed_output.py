@@ -32,6 +32,13 @@ def write(path, values, device="cpu", **options):
     return path
 
 
+def encoded(decoder, *slices):
+    device = choose_device(decoder)
+    chunks = device.xp.zeros((len(slices), blosc.room_on_gpu(slices[0].nbytes)), "u1")
+    blosc.encode_on_gpu(device.put(np.stack(slices)), chunks)
+    return [chunk[: blosc.stated_length(chunk.data)] for chunk in to_numpy(chunks)]
+
+
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.glob("*/c.*"))
 
@@ -60,11 +67,20 @@ def test_every_level_equals_the_uncompressed_one(tmp_path, device, shape, dtype)
 @with_kernels
 def test_the_kernel_makes_chunks_that_blosc_decodes(decoder, dtype, count, kind):
     values = (counts(count, seed=kind) % 2000 // 3**kind).astype(dtype)
-    chunk = to_numpy(blosc.encode_on_gpu(choose_device(decoder).put(values[: count // 8 * 8])))
+    chunk = encoded(decoder, values[: count // 8 * 8])[0]
     assert numcodecs.Blosc().decode(chunk) == values[: count // 8 * 8].tobytes()
     values[: count // 2] = 0
-    chunk = to_numpy(blosc.encode_on_gpu(choose_device(decoder).put(values)))
+    chunk = encoded(decoder, values)[0]
     assert numcodecs.Blosc().decode(chunk) == values.tobytes()
+
+
+@with_kernels
+def test_a_slice_that_would_grow_is_stored_as_it_is_beside_others(decoder):
+    rough = np.random.default_rng(0).integers(0, 1 << 16, 20001, "u2")
+    slices = rough // 999, rough, rough // 99
+    chunks = encoded(decoder, *slices)
+    assert [numcodecs.Blosc().decode(each) for each in chunks] == [s.tobytes() for s in slices]
+    assert len(chunks[0]) < len(chunks[2]) < len(chunks[1]) == blosc.HEADER + rough.nbytes
 
 
 @with_kernels
@@ -74,7 +90,7 @@ def test_the_kernel_compresses_a_noisy_slice_about_as_well_as_blosc(decoder, dty
     inside = np.hypot(*np.ogrid[-128:128, -128:128]) < 100
     values = 0.02 * inside + np.random.default_rng(0).normal(0, 3e-4, inside.shape)
     values = (values * 1e5 + 999 if dtype == "u2" else values).astype(dtype).reshape(-1)
-    chunk = blosc.encode_on_gpu(choose_device(decoder).put(values))
+    chunk = encoded(decoder, values)[0]
     assert len(chunk) < 1.1 * blosc.encode(values, np.empty(values.nbytes + blosc.HEADER, "u1"))
 
 

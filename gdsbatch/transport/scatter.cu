@@ -1,20 +1,22 @@
-// Copies boxes of elements from a staging buffer to their arrays, reversing bytes if asked.
+// Copies boxes of elements between a staging buffer and arrays, reversing bytes if asked.
 //
 // Memory: a row of `table` is one box: source address, destination address, three counts (outermost
 // first), and a row of `strides`, which holds three source and three destination strides in bytes.
 // The source may have any alignment; the destination is aligned to its element.
 //
 // Threads: blockIdx.x is the box. The threads of all blockIdx.y step through its elements together.
+// Where a box's lines are contiguous and aligned, 16 bytes count as one element.
 
 template <int SIZE> struct alignas(SIZE) Element { unsigned char bytes[SIZE]; };
 
 template <int SIZE>
-__device__ void copy_box(const long long* box, const long long* stride, int swap) {
-    const unsigned middle = box[3], inner = box[4], count = box[2] * middle * inner;
+__device__ void copy_box(
+    const long long* box, const long long* stride, int swap, unsigned joined = 1) {
+    const unsigned middle = box[3], inner = box[4] / joined, count = box[2] * middle * inner;
     for (unsigned n = blockIdx.y * blockDim.x + threadIdx.x; n < count; n += gridDim.y * blockDim.x) {
         const unsigned line = n / inner, k = n - line * inner, i = line / middle, j = line - i * middle;
-        const long long from = box[0] + i * stride[0] + j * stride[1] + k * stride[2];
-        const long long to = box[1] + i * stride[3] + j * stride[4] + k * stride[5];
+        const long long from = box[0] + i * stride[0] + j * stride[1] + k * stride[2] * joined;
+        const long long to = box[1] + i * stride[3] + j * stride[4] + k * stride[5] * joined;
         Element<SIZE> element;
         if (swap == 0 && from % SIZE == 0) {
             element = *(const Element<SIZE>*)from;
@@ -31,6 +33,10 @@ extern "C" __global__ void scatter(
     const long long* table, const long long* strides, long long size, long long swap) {
     const long long* box = table + 6LL * blockIdx.x;
     const long long* stride = strides + 6 * box[5];
+    const long long bits = box[0] | box[1] | stride[0] | stride[1] | stride[3] | stride[4] | box[4] * size;
+    if (swap == 0 && stride[2] == size && stride[5] == size && bits % 16 == 0) {
+        return copy_box<16>(box, stride, 0, 16 / size);
+    }
     switch (size) {
         case 1: copy_box<1>(box, stride, swap); break;
         case 2: copy_box<2>(box, stride, swap); break;

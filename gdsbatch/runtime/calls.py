@@ -1,0 +1,160 @@
+"""Making a whole table of C calls without returning to Python in between.
+
+A thread that calls C from Python must take the GIL again after every call, and on fast storage
+that wait costs more than the call. So the calls are listed in a NumPy table, and a loop of machine
+code makes them. LLVM compiles that loop for this processor when it is first needed, in about 10 ms,
+so the package needs no compiler. (Numba could too, but takes half a second to import.)
+"""
+
+import ctypes
+import functools
+import os
+import threading
+from typing import Any
+
+import numpy as np
+
+from gdsbatch.runtime.lazy import lazy_module
+
+llvm = lazy_module("llvmlite.binding")
+
+# The columns of a table. A row names one of the `functions` given to `run`, and has six integer
+# arguments, of which a function may ignore the last ones. It succeeds with a result from LEAST
+# to MOST.
+FUNCTION, ARGUMENTS, LEAST, MOST = 0, 1, 7, 8
+COLUMNS = 9
+
+_ARGUMENTS = "\n".join(
+    f"  %own{n} = extractvalue %Row %row, {n + 1}\n"
+    f"  %base{n} = extractvalue %Function %function, {n + 1}\n"
+    f"  %argument{n} = add i64 %own{n}, %base{n}"
+    for n in range(6)
+)
+_SOURCE = f"""
+%Row = type [{COLUMNS} x i64]
+%Function = type [7 x i64]
+
+; Make each row's call, until one fails. That row's MOST is replaced by the call's result.
+define i64 @run(%Row* %table, i64 %count, %Function* %functions) {{
+start:
+  br label %test
+test:
+  %n = phi i64 [0, %start], [%next, %call]
+  %is_done = icmp eq i64 %n, %count
+  br i1 %is_done, label %done, label %call
+call:
+  %row_at = getelementptr %Row, %Row* %table, i64 %n
+  %row = load %Row, %Row* %row_at
+  %which = extractvalue %Row %row, {FUNCTION}
+  %function_at = getelementptr %Function, %Function* %functions, i64 %which
+  %function = load %Function, %Function* %function_at
+{_ARGUMENTS}
+  %address = extractvalue %Function %function, 0
+  %callee = inttoptr i64 %address to i32 (i64, i64, i64, i64, i64, i64)*
+  %returned = call i32 %callee({", ".join(f"i64 %argument{n}" for n in range(6))})
+  %result = sext i32 %returned to i64
+  %least = extractvalue %Row %row, {LEAST}
+  %most = extractvalue %Row %row, {MOST}
+  %is_low = icmp slt i64 %result, %least
+  %is_high = icmp sgt i64 %result, %most
+  %has_failed = or i1 %is_low, %is_high
+  %next = add i64 %n, 1
+  br i1 %has_failed, label %failed, label %test
+failed:
+  %most_at = getelementptr %Row, %Row* %table, i64 %n, i64 {MOST}
+  store i64 %result, i64* %most_at
+  br label %done
+done:
+  ret i64 %n
+}}
+
+; Ask the processor to fetch the first `size` bytes at each of `count` (address, length) pairs.
+; Unlike a load, this cannot fault.
+define i32 @prefetch([2 x i64]* %ranges, i64 %count, i64 %size) {{
+start:
+  br label %range
+range:
+  %n = phi i64 [0, %start], [%next, %ended]
+  %address_at = getelementptr [2 x i64], [2 x i64]* %ranges, i64 %n, i64 0
+  %address = load i64, i64* %address_at
+  br label %line
+line:
+  %into = phi i64 [0, %range], [%further, %line]
+  %place = add i64 %address, %into
+  %pointer = inttoptr i64 %place to i8*
+  call void @llvm.prefetch.p0i8(i8* %pointer, i32 0, i32 2, i32 1)
+  %further = add i64 %into, 64
+  %has_lines = icmp slt i64 %further, %size
+  br i1 %has_lines, label %line, label %ended
+ended:
+  %next = add i64 %n, 1
+  %has_ranges = icmp slt i64 %next, %count
+  br i1 %has_ranges, label %range, label %done
+done:
+  ret i32 0
+}}
+declare void @llvm.prefetch.p0i8(i8*, i32, i32, i32)
+"""
+_compiling = threading.Lock()
+# A forked child must not inherit the lock while it is held.
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
+
+
+class CallFailedError(Exception):
+    """The call in row `row` returned `result`, and left `errno`."""
+
+    def __init__(self, row: int, result: int, errno: int) -> None:
+        super().__init__(f"a C call returned {result}")
+        self.row, self.result, self.errno = row, result, errno
+
+
+def run(table: np.ndarray, functions: np.ndarray) -> None:
+    """Make the calls of a contiguous int64 table in order, up to the first that fails.
+
+    A row of `functions` is a function's address and six numbers that are added to its arguments.
+    So a table can be planned before the thread, file or buffer that it will use is known.
+    """
+    row = _loop()(table.ctypes.data, len(table), functions.ctypes.data)
+    if row < len(table):
+        raise CallFailedError(row, int(table[row, MOST]), ctypes.get_errno())
+
+
+def function(address: int, *added: int) -> tuple[int, ...]:
+    """A row of `functions`."""
+    return (address, *added, *[0] * (6 - len(added)))
+
+
+@functools.cache
+def address_in(library: str | None, name: str) -> int:
+    """The address of a function in a shared library, or for None in the C library."""
+    return ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def prefetch_address() -> int:
+    return _compiled().get_function_address("prefetch")
+
+
+@functools.cache
+def _loop() -> Any:
+    words = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, *words, use_errno=True)
+    return signature(_compiled().get_function_address("run"))
+
+
+def _compiled() -> Any:
+    # Of two threads that compiled at once, one would be left with the addresses of freed code.
+    with _compiling:
+        return _compile()
+
+
+@functools.cache
+def _compile() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(opt=1)
+    code = llvm.create_mcjit_compiler(llvm.parse_assembly(_SOURCE), machine)
+    code.finalize_object()
+    return code
