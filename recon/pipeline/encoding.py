@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from gdsbatch import to_numpy
-from gdsbatch.toolkit import Array, device_of
+from gdsbatch.toolkit import Array, Kernel, blocks_for, device_of
+from recon.prepare.damage import DamageLog
+
+_ENCODE = Kernel(__file__, "encoding.cu", "encode")
 
 # An automatic range leaves out this fraction of its samples at each end, and is then widened.
 _TAIL, _WIDENING = 1e-5, 0.05
@@ -18,20 +21,48 @@ class Encoding:
     dtype: np.dtype
     span: tuple[float, float] | None = None
 
+    def encode_and_note(self, first: int, slices: Array, damage: DamageLog) -> Array:
+        """Contiguous slices in `dtype`, which may overwrite them. Lost values go in `damage`."""
+        encode = self._on_gpu if device_of(slices).is_gpu else self._on_cpu
+        encoded, counts = encode(slices)
+        for kind, numbers in zip(("clipped", "not finite"), counts, strict=True):
+            damage.note(kind, range(first, first + len(slices)), numbers)
+        return encoded
+
     def encode(self, slices: Array) -> tuple[Array, np.ndarray]:
-        """The slices in `dtype`, and how many values of each were clipped. It overwrites them."""
-        if self.dtype == np.float32:
-            return slices, np.zeros(len(slices), int)
-        xp, largest = device_of(slices).xp, float(np.finfo(np.float16).max)
+        encoded, counts = (self._on_gpu if device_of(slices).is_gpu else self._on_cpu)(slices)
+        return encoded, counts[0]
+
+    def _limits(self) -> tuple[float, float, float]:
+        """The least and the greatest value that is kept, and an integer type's greatest number."""
+        largest = np.inf if self.dtype == np.float32 else float(np.finfo(np.float16).max)
         low, high = self.span or (-largest, largest)
-        clipped = sum(each.sum(axis=(1, 2)) for each in (slices < low, slices > high))
-        xp.clip(slices, low, high, out=slices)
-        if self.span:
-            top = np.iinfo(self.dtype).max
+        return low, high, np.iinfo(self.dtype).max if self.span else 0
+
+    def _on_gpu(self, slices: Array) -> tuple[Array, np.ndarray]:
+        xp, (low, high, top), pixels = device_of(slices).xp, self._limits(), slices[0].size
+        encoded = slices if self.dtype == np.float32 else xp.empty(slices.shape, self.dtype)
+        counts = xp.zeros((2, len(slices)), np.uint32)
+        _ENCODE.launch(
+            (len(slices), min(blocks_for(pixels, 4096), 1024)), (256,), slices=slices,
+            encoded=encoded, counts=counts, pixels=pixels, low=low, high=high, top=top,
+            scale=top / (high - low), size=self.dtype.itemsize,
+        )  # fmt: skip
+        return encoded, to_numpy(counts)
+
+    def _on_cpu(self, slices: Array) -> tuple[Array, np.ndarray]:
+        counts, (low, high, top) = np.zeros((2, len(slices)), int), self._limits()
+        counts[1] = slices[0].size - np.count_nonzero(np.isfinite(slices), axis=(1, 2))
+        if self.dtype == np.float32:
+            return slices, counts
+        counts[0] = np.count_nonzero((slices < low) | (slices > high), axis=(1, 2))
+        np.clip(slices, low, high, out=slices)
+        if top:
             slices -= low
             slices *= top / (high - low)
-            xp.clip(xp.rint(slices, out=slices), 0, top, out=slices)
-        return slices.astype(self.dtype), to_numpy(clipped)
+            np.clip(np.rint(slices, out=slices), 0, top, out=slices)
+        with np.errstate(invalid="ignore"):
+            return slices.astype(self.dtype), counts
 
 
 def span_of(samples: list[np.ndarray]) -> tuple[float, float]:
