@@ -4,7 +4,7 @@ import functools
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,8 @@ import numpy as np
 import gdsbatch
 from benchmarks.common import ratios, require, say, seconds, workload
 from gdsbatch.cli.bench import drop_from_cache
-from gdsbatch.read.coalesce import Requests
-from gdsbatch.read.fetcher import Fetcher, staging_for
-from gdsbatch.read.ranges import fetch_ranges
 from gdsbatch.runtime.device import choose_device, cpu_count
-from gdsbatch.runtime.files import File
-from gdsbatch.runtime.sizes import BLOCK, GIB
+from gdsbatch.runtime.sizes import BLOCK
 
 # Walkers, and the steps that each takes.
 _WALKS = {1: 60, 32: 25, 1024: 3}
@@ -60,7 +56,7 @@ def _end_of_walk(path: Path, offset: int, count: int, steps: int) -> int:
 
 
 def chasing(folder: Path, rounds: int) -> None:
-    """The host reads with `read_ranges`, and also through an engine that it keeps open."""
+    """The host reads with `read_ranges`, which keeps its file and engine between calls."""
     device, path = choose_device("cuda"), workload("P", folder)
     xp, count, random = device.xp, path.stat().st_size // BLOCK, np.random.default_rng(0)
     module = xp.RawModule(code=_SOURCE, options=(f"-I{gdsbatch.get_include()}",))
@@ -68,16 +64,9 @@ def chasing(folder: Path, rounds: int) -> None:
     def by_kernel(offsets: Any, blocks: Any, steps: int) -> None:
         queue.run(module.get_function("walk"), offsets.shape, (1,), (offsets, blocks, count, steps))
 
-    def read_ranges(offsets: Any, blocks: Any) -> None:
-        gdsbatch.read_ranges(path, offsets, BLOCK, out=blocks)
-
-    def kept_open(offsets: Any, blocks: Any) -> None:
-        wanted = offsets.get()
-        fetch_ranges(fetcher, Requests(0 * wanted, wanted, 0 * wanted + BLOCK), blocks)
-
-    def by_host(read: Any, offsets: Any, blocks: Any, steps: int) -> None:
+    def by_host(offsets: Any, blocks: Any, steps: int) -> None:
         for _ in range(steps):
-            read(offsets, blocks)
+            gdsbatch.read_ranges(path, offsets, BLOCK, out=blocks)
             module.get_function("step")(offsets.shape, (1,), (offsets, blocks, count))
         device.synchronize()
 
@@ -89,22 +78,18 @@ def chasing(folder: Path, rounds: int) -> None:
         drop_from_cache(path)
         return 1e3 * elapsed / steps
 
-    forms = by_kernel, *(functools.partial(by_host, read) for read in (read_ranges, kept_open))
+    forms = by_kernel, by_host
     drop_from_cache(path)
-    with (
-        gdsbatch.open_queue(path) as queue,
-        closing(Fetcher([File.at(path)], device, "auto", *staging_for(GIB))) as fetcher,
-    ):
+    with gdsbatch.open_queue(path) as queue:
         for form in forms:
             timed(form, max(_WALKS), 1)
         for host, cores in (("idle", 0), ("busy", cpu_count())):
             with _busy_cores(cores):
                 for walk in _WALKS.items():
                     times = [[timed(form, *walk) for form in forms] for _ in range(rounds)]
-                    ours, public, kept = map(list, zip(*times, strict=True))
+                    ours, theirs = map(list, zip(*times, strict=True))
                     say(
                         f"{walk[0]} at once, {host} host",
                         ms_a_step=ours,
-                        times_as_fast_as_read_ranges=ratios(public, ours),
-                        as_an_engine_kept_open=ratios(kept, ours),
+                        times_as_fast_as_the_hosts_loop=ratios(theirs, ours),
                     )

@@ -1,5 +1,7 @@
 """Timing, the disk's own rates, and the workloads' files."""
 
+import atexit
+import functools
 import json
 import mmap
 import os
@@ -7,6 +9,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +20,7 @@ import h5py
 import numpy as np
 
 from gdsbatch.cli.bench import drop_from_cache
+from gdsbatch.runtime.mounts import is_in_memory
 from gdsbatch.runtime.sizes import MIB
 from recon.settings.options import flag
 
@@ -85,16 +89,25 @@ def flags_of(options: Mapping[str, Any]) -> list[str]:
 
 
 def workload(name: str, folder: Path) -> Path:
-    """Each has a folder of its own. Making one removes the others, for the space."""
+    """Each has a folder of its own. Making one on a disk removes the others, for the space."""
     path = folder / name / "scan.h5"
     if not path.exists():
-        for other in WORKLOADS:
+        for other in () if is_in_memory(folder) else WORKLOADS:
             remove(folder / other)
         run_recon("simulate", "-o", path, "--center", CENTERS[name], *WORKLOADS[name].split())
     return path
 
 
-def mapped_frames(scan: Path, name: str) -> np.ndarray:
+@functools.cache
+def in_memory(folder: Path) -> Path:
+    """A folder on tmpfs, which is removed at exit. It is `folder` itself if that is on tmpfs."""
+    if is_in_memory(folder):
+        return folder
+    atexit.register(shutil.rmtree, made := Path(tempfile.mkdtemp(dir="/dev/shm")))
+    return made
+
+
+def mapped_frames(scan: Path, name: str) -> np.memmap:
     with h5py.File(scan) as file:
         data = file["exchange"][name]
         return np.memmap(scan, data.dtype, "r", data.id.get_offset(), data.shape)

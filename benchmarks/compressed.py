@@ -151,7 +151,7 @@ def _encoded(scan: Path, codec: str, number: int) -> tuple[int, bytes]:
         return data.id.read_direct_chunk((0, 0, 0))
 
 
-def _as_chunks(scan: Path, codec: str) -> Path:
+def as_chunks(scan: Path, codec: str) -> Path:
     frames, path = mapped_frames(scan, "data"), scan.with_name(f"{scan.stem}-{codec}.h5")
     with h5py.File(scan) as plain, h5py.File(path, "w") as file:
         shapes = {"shape": frames.shape, "dtype": frames.dtype, "chunks": (1, *frames.shape[1:])}
@@ -179,7 +179,7 @@ def _streaming_seconds(path: Path, last: np.ndarray) -> float:
 
 def streaming(folder: Path, rounds: int) -> None:
     plain = workload("P at 100 counts", folder)
-    packed, last = _as_chunks(plain, "bitshuffle-LZ4"), mapped_frames(plain, "data")[:, -8:].copy()
+    packed, last = as_chunks(plain, "bitshuffle-LZ4"), mapped_frames(plain, "data")[:, -8:].copy()
     os.sync()
     _streaming_seconds(packed, last)
     times = [[_streaming_seconds(path, last) for path in (packed, plain)] for _ in range(rounds)]
@@ -207,7 +207,7 @@ def _preview_seconds(scan: Path, sheet: Path) -> float:
 
 def parallel(folder: Path, rounds: int) -> None:
     runs, output = Runs(workload("P", folder), CENTERS["P"]), folder / "out.h5"
-    scans = {"plain": runs.scan} | {c: _as_chunks(runs.scan, c) for c in ("bitshuffle-LZ4", "gzip")}
+    scans = {"plain": runs.scan} | {c: as_chunks(runs.scan, c) for c in ("bitshuffle-LZ4", "gzip")}
     size, times = runs.scan.stat().st_size, defaultdict(list)
     for _ in range(rounds):
         remove(disk_folder())

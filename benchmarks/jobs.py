@@ -1,7 +1,7 @@
 """P and C from disk to disk, and P in its other forms."""
 
-import shutil
-import tempfile
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,10 +14,13 @@ from benchmarks.common import (
     START_UP,
     direct_read_seconds,
     direct_write_seconds,
+    in_memory,
     log,
     mapped_frames,
     remove,
+    run_recon,
     say,
+    seconds,
     workload,
 )
 from benchmarks.runs import Runs
@@ -88,22 +91,41 @@ def parallel_forms(folder: Path, rounds: int) -> None:
         runs.report(label, "reads", plain_P=runs.seconds("P"))
 
 
+def _copy_floor(scan: Path, output: Path, *flags: str) -> float:
+    command = [sys.executable, Path(__file__).with_name("copy_floor.py"), scan, output, *flags]
+    elapsed = seconds(lambda: subprocess.run(command, check=True))
+    remove(output)
+    return elapsed
+
+
 def parallel_in_memory(folder: Path, rounds: int) -> None:
-    runs = Runs(workload("P", folder), CENTERS["P"])
+    folder = in_memory(folder)
+    runs, floors, one_file = Runs(workload("P", folder), CENTERS["P"]), [], []
     cases = {
-        "P on tmpfs, to TIFFs": "",
-        "The same, 16 GiB limit": "--memory-limit 16GiB",
-        "The same, 2 GiB limit": "--memory-limit 2GiB",
-        "A tenth of the rows, 2 GiB limit": "--memory-limit 2GiB --rows 650:752",
+        "M-job": ("out", ""),
+        "2 GiB limit": ("out", "--memory-limit 2GiB"),
+        "uint16": ("out", "--dtype uint16"),
+        "uint8": ("out", "--dtype uint8"),
+        "Zarr": ("out.zarr", ""),
+        "Compressed uint16 Zarr": ("out.zarr", "--dtype uint16 --compress"),
+        "One HDF5 file": ("out.h5", ""),
     }
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
-        scan = Path(shutil.copy(runs.scan, memory))
-        for label, flags in cases.items():
-            # The runs under a limit are there for their memory, which does not vary.
-            for _ in range(1 if flags else rounds):
-                runs.run(label, scan, Path(memory, "out"), *flags.split())
+    for name, flags in cases.values():
+        # To compile the kernels.
+        given = "--center", runs.center, "--slices", "0:32", "--quiet", *flags.split()
+        run_recon("run", runs.scan, "-o", folder / name, *given)
+        remove(folder / name)
+    _copy_floor(runs.scan, folder / "out")
+    for _ in range(rounds):
+        floors.append(_copy_floor(runs.scan, folder / "out"))
+        for label, (name, flags) in cases.items():
+            runs.run(label, runs.scan, folder / name, *flags.split())
+        one_file.append(_copy_floor(runs.scan, folder / "out", "--one"))
     for label in cases:
-        runs.report(label)
+        floor = one_file if label == "One HDF5 file" else floors
+        runs.report(label, its_floor=floor, M_job=runs.seconds("M-job"))
+    say("The copy floor", seconds=floors)
+    say("The same, to one file", seconds=one_file)
 
 
 def cone_on_disk(folder: Path, rounds: int) -> None:

@@ -1,12 +1,13 @@
 """Adaptation and fair shares, on simulated storage and on the disk."""
 
+import functools
 import heapq
 import itertools
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,10 +21,11 @@ from benchmarks.common import mapped_frames, ratios, remove, require, say, secon
 from gdsbatch.cli.bench import drop_from_cache
 from gdsbatch.runtime.sizes import KIB, MIB
 from gdsbatch.transport import queue
-from gdsbatch.transport.costs import CostModel
+from gdsbatch.transport.costs import CostModel, Pace
 from gdsbatch.transport.engines import ENGINES
-from gdsbatch.transport.engines.base import Completion, Entry
+from gdsbatch.transport.engines.base import Buffer
 from gdsbatch.transport.engines.posix import PosixEngine
+from gdsbatch.transport.transfers import Handle, Task, Transfers
 
 _BANDWIDTH = 300e6
 # Each one's seconds for a request, and the requests that it works on at once.
@@ -42,29 +44,26 @@ class _Simulated(PosixEngine):
     """A request waits for a free slot, then for its latency, and then for its turn on one link."""
 
     def __init__(self, latency: float, slots: int) -> None:
-        super().__init__()
         self._latency, self._slots, self._link = latency, [0.0] * slots, 0.0
-        self._due: deque[tuple[float, Entry]] = deque()
+        self._lock = threading.Lock()
 
-    def open(self, path: Path, write: bool, aligned: bool) -> int:
-        return os.open(path, os.O_RDONLY)
+    def open(self, path: Path, write: bool, aligned: bool) -> Handle:
+        return Handle(os.open(path, os.O_RDONLY))
 
-    def submit(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            answered = max(time.perf_counter(), self._slots[0]) + self._latency
-            self._link = max(self._link, answered) + entry.size / _BANDWIDTH
-            heapq.heapreplace(self._slots, self._link)
-            self._due.append((self._link, entry))
+    def tasks(self, buffer: Buffer, transfers: Transfers, write: bool, pace: Pace) -> list[Task]:
+        tasks = super().tasks(buffer, transfers, write, pace)
+        for task in tasks:
+            task.move = functools.partial(self._move, task.transfers.size.tolist(), task.move)
+        return tasks
 
-    def poll(self, seconds: float) -> list[Completion]:
-        time.sleep(min(max(self._due[0][0] - time.perf_counter(), 0), seconds))
-        ended: list[Completion] = []
-        now = time.perf_counter()
-        while self._due and self._due[0][0] <= now:
-            entry = self._due.popleft()[1]
-            memory = entry.buffer.array[entry.start : entry.start + entry.size]
-            ended.append((entry, os.preadv(entry.handle, [memory.data], entry.offset)))
-        return ended
+    def _move(self, sizes: list[int], move: Callable[..., None], handles: list[Handle]) -> None:
+        for size in sizes:
+            with self._lock:
+                answered = max(time.perf_counter(), self._slots[0]) + self._latency
+                due = self._link = max(self._link, answered) + size / _BANDWIDTH
+                heapq.heapreplace(self._slots, due)
+            time.sleep(max(due - time.perf_counter(), 0))
+        move(handles)
 
 
 @contextmanager
@@ -72,6 +71,7 @@ def _storage(latency: float, slots: int) -> Iterator[None]:
     with (
         mock.patch.dict(ENGINES, posix=lambda: _Simulated(latency, slots)),
         mock.patch.dict(queue._lanes, clear=True),
+        mock.patch("gdsbatch.transport.pace.is_cached", return_value=False),
     ):
         yield
 
@@ -96,7 +96,7 @@ def _streaming_seconds(array: Any, values: np.ndarray, keys: list[Any] = _ROWS) 
 
 
 def _fixed_seconds(path: Path, values: np.ndarray, depth: int, gap: int) -> float:
-    pace = queue.Pace(CostModel(gap / _BANDWIDTH, _BANDWIDTH), depth)
+    pace = Pace(CostModel(gap / _BANDWIDTH, _BANDWIDTH), depth)
     with mock.patch("gdsbatch.read.fetcher.measured_pace", return_value=pace), _open(path) as array:
         return _streaming_seconds(array, values)
 
@@ -129,7 +129,7 @@ def fairness(folder: Path, rounds: int) -> None:
     with _scan(folder) as (path, values):
         for name, model in _STORAGE.items():
             with _storage(*model), _open(path) as one, _open(path) as other:
-                _share(name, one, other, values, rounds)
+                share(name, one, other, values, rounds)
 
 
 def fairness_on_disk(folder: Path, rounds: int) -> None:
@@ -138,10 +138,10 @@ def fairness_on_disk(folder: Path, rounds: int) -> None:
         gdsbatch.open(path, memory_limit="2GiB") as one,
         gdsbatch.open(path, memory_limit="2GiB") as other,
     ):
-        _share("P on disk", one, other, mapped_frames(path, "data")[:, :256].copy(), rounds)
+        share("P on disk", one, other, mapped_frames(path, "data")[:, :256].copy(), rounds)
 
 
-def _share(name: str, one: Any, other: Any, values: np.ndarray, rounds: int) -> None:
+def share(name: str, one: Any, other: Any, values: np.ndarray, rounds: int) -> None:
     apart, idle, beside = [], [], []
     _streaming_seconds(one, values, _ROWS[:1])
     with ThreadPoolExecutor(2) as pool:

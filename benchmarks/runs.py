@@ -15,6 +15,7 @@ from typing import Any
 import h5py
 import numpy as np
 import tifffile
+import zarr
 
 import recon
 from benchmarks.common import flags_of, log, ratios, recon_command, remove, require, say
@@ -86,14 +87,21 @@ class Runs:
             drop_from_cache(file)
         given = "--center", self.center, "--json", "--quiet", *flags, *flags_of(corrections or {})
         printed, figures = _watched(recon_command("run", scan, "-o", output, *given))
-        if output.is_dir():
+        if output.suffix == ".zarr":
+            image = zarr.open_group(output, mode="r")["0"][_CHECKED_SLICE]
+        elif output.is_dir():
             image = tifffile.imread(output / f"slice_{_CHECKED_SLICE:05d}.tif")
         else:
             with h5py.File(output) as file:
                 image = file["exchange/data"][_CHECKED_SLICE]
         remove(output)
-        error = np.linalg.norm(image - expected) / np.linalg.norm(image)
         result, plain = json.loads(printed), self.scan.stat().st_size
+        if span := result["output_range"]:
+            step = (span[1] - span[0]) / np.iinfo(image.dtype).max
+            image, expected = span[0] + step * image, np.clip(expected, *span)
+            # Rounding to a step is no error.
+            image = np.where(np.abs(image - expected) < 0.6 * step, expected, image)
+        error = np.linalg.norm(image - expected) / np.linalg.norm(image)
         figures["GPU_GiB"] -= self._context
         figures |= result["time_spent"]
         figures["reads"] = result["bytes_read"] / (stored or self.scan).stat().st_size

@@ -13,11 +13,12 @@ from benchmarks.common import direct_write_seconds, ratios, remove, require, say
 from gdsbatch.cli.bench import drop_from_cache, measure, plot
 from gdsbatch.runtime.device import choose_device
 from gdsbatch.runtime.sizes import BLOCK, GIB, MIB, round_down
+from gdsbatch.transport.client import Client
 from gdsbatch.transport.engines import ENGINES
 from gdsbatch.transport.engines.cufile import load_cufile
 from gdsbatch.transport.gds import gds_mode
-from gdsbatch.transport.queue import Client, Transfer
 from gdsbatch.transport.staging import Staging
+from gdsbatch.transport.transfers import Transfers
 
 PLOT = "throughput.png"
 
@@ -31,16 +32,15 @@ def _plain_rate(path: Path, engine: str, one_by_one: bool = False) -> float:
     ):
         buffer, size = staging.acquire(), round_down(path.stat().st_size, 16 * MIB)
         if one_by_one:
-            read, handle = load_cufile().read, client.acquire(path).registered
+            read, handle = load_cufile().read, client.acquire(path).own
             offsets = [view * 4 * MIB + row * 4096 for row in range(3) for view in range(1800)]
             elapsed = seconds(lambda: [read(handle, buffer.address, 4096, at, 0) for at in offsets])
             size = 4096 * len(offsets)
             client.release(path)
         else:
-            pieces = [
-                Transfer(path, at, 16 * MIB, 16 * MIB, at % GIB) for at in range(0, size, 16 * MIB)
-            ]
-            elapsed = seconds(lambda: client.run(buffer, pieces))
+            starts = np.arange(0, size, 16 * MIB)
+            pieces = Transfers.of(starts, 16 * MIB, starts % GIB)
+            elapsed = seconds(lambda: client.run(buffer, [path], pieces))
         staging.release(buffer)
     return size / elapsed / 1e9
 
