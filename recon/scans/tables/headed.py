@@ -1,6 +1,7 @@
 """Tables in which a heading names each wanted column."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,9 +12,7 @@ from gdsbatch import InputError
 from recon.scans.tables.columns import COUNTER_NAMES, Column, Table, ambiguous, has_word, is_counter
 from recon.scans.tables.lines import MOST_TITLES, UNIT, Line, is_number, join_units, numbers_in
 
-# What parts the cells, in the order tried. A space stands for any run of white space.
-_MARKS = (";", "\t", "|", ",", " ")
-_LONGEST_HEADING = 1 << 16
+_LONGEST_HEADING = 1 << 14
 # Words that make a line a sentence, though it may have as many words as the table has columns.
 _TITLE_WORDS = r"of|for|the|from|and|with|list|table|log|values|data|measured"
 # The usual neighbours of a wanted column.
@@ -21,8 +20,11 @@ _NEIGHBOURS = rf"{COUNTER_NAMES}|time(?:stamp)?|t|exposure|current|counts?|monit
 # A heading with one of these words is about the quantity, but does not hold it.
 _DERIVED = r"index|idx|number|step|increment|speed|velocity|error|offset"
 # Between two words of one name, as in "angle (deg)", "angle in deg" or "rotation angle".
-_BEFORE_UNIT = rf"\s++(?=[(\[/]|in\s)|(?<=/)\s++|(?<=\bin)\s++|\s++(?=(?:{UNIT})(?!\S))"
-_BEFORE_NOUN = r"\s++(?=(?:angle|time|number|index|no|position|current|name)\b)"
+_ALWAYS_INSIDE_NAME = r"(?<=rotation)\s++(?=angle)|(?<=\S)\s++(?=[(\[/])"
+_INSIDE_NAME = (
+    rf"(?<=\S)\s++(?=in\s|(?:{UNIT})(?!\S))|(?<=/)\s++|(?<=\bin)\s++|{_ALWAYS_INSIDE_NAME}"
+)
+_BEFORE_NOUN = r"(?<=\S)\s(?=(?:angle|time|number|index|no|position|current|name)\b)"
 
 
 class _Heading(NamedTuple):
@@ -33,34 +35,46 @@ class _Heading(NamedTuple):
     mark: str
     # Where the rows begin, which is after any row of units.
     first_row: int
+    is_spaced: bool
 
 
 def read_headed(lines: list[Line], wanted: Sequence[Column], origin: str) -> Table | None:
     """The wanted columns, or None if no line is a heading that names them all."""
     error = None
-    for place in range(_end_of_titles(lines)):
-        errors = []
+    # From the rows upwards, since a title above the heading may name the columns too.
+    # A line with only their units, such as "-,deg,s", comes after those with their names.
+    places = list(reversed(range(_end_of_titles(lines))))
+    for place in sorted(places, key=lambda n: not has_word(wanted[0].names, lines[n].text)):
         for heading in _headings(lines, place, wanted):
             try:
                 return _read_under(heading, lines, wanted, origin)
             except InputError as refusal:
-                errors.append(refusal)
-        error = errors[0] if errors else error
+                error = error or refusal
     if error:
         raise error
     return None
 
 
 def _end_of_titles(lines: list[Line]) -> int:
-    """Where two lines of bare numbers first follow each other. A title may be one such line."""
-    is_bare = [bool(re.fullmatch(r"[-+\d.,;:|\se]+", line.data)) for line in lines[:MOST_TITLES]]
-    pairs = range(len(is_bare) - 1)
-    return next((n for n in pairs if is_bare[n] and is_bare[n + 1]), len(pairs))
+    """Where the rows begin: at the first lines that are alike, with numbers in the same cells.
+
+    One such line may be a title, and so may any that begins with a word, as "Energy,20,keV" does.
+    """
+    shapes = [
+        [is_number(cell) for cell in _cells(row, _row_marks(row)[0])]
+        for row in (line.data[:_LONGEST_HEADING] for line in lines[:MOST_TITLES])
+    ]
+    for n, (shape, following) in enumerate(itertools.pairwise(shapes)):
+        is_setting = re.match(r'[\s"]*+[^\W\d]++[\s",;:]', lines[n].data)
+        if any(shape) and shape == following and not is_setting:
+            return n
+    return max(len(shapes) - 1, 0)
 
 
 def _cells(text: str, mark: str) -> list[str]:
+    """Split a line at `mark`. A space stands for any run of white space."""
     if mark == " ":
-        return [cell.strip('":') for cell in join_units(text).split()]
+        return [cell.lstrip('"').rstrip('":,;') for cell in join_units(text).split()]
     if '"' not in text:
         return [cell.strip() for cell in text.split(mark)]
     try:
@@ -70,14 +84,38 @@ def _cells(text: str, mark: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+def _row_marks(row: str) -> list[str]:
+    """What may part the cells of this row. Tabs may instead only line the cells up."""
+    for mark in ";\t|":
+        if mark in row.strip():
+            return [mark, " "] if mark == "\t" else [mark]
+    # In "1 0,5" the comma marks a decimal.
+    is_spaced = all(map(is_number, _cells(row, " ")[1:] or [""])) and ", " not in row
+    return ["," if "," in row and not is_spaced else " "]
+
+
 def _spaced_names(text: str) -> Iterator[list[str]]:
     """The ways to part a heading by its spaces, where a name may hold a space too."""
-    if not has_word(_TITLE_WORDS, text.replace("_", "x")):
-        joined = re.sub(_BEFORE_UNIT, "_", text.strip())
-        yield re.split(r"\s{2,}", joined)
-        yield re.findall(r'"[^"]*"|\S+', joined)
-        yield text.split()
-        yield re.sub(_BEFORE_NOUN, "_", joined).split()
+    joined = re.sub(_INSIDE_NAME, "_", text.strip())
+    yield re.split(r"\s{2,}|:\s+", joined)
+    yield re.findall(r'"[^"]*"|\S+', joined)
+    yield re.sub(_BEFORE_NOUN, "_", joined).split()
+    yield re.sub(_ALWAYS_INSIDE_NAME, "_", text).split()
+
+
+def _is_title(names: list[str], mark: str, is_pair: bool) -> bool:
+    """Whether a line that `mark` parts into these names is rather a sentence about the table."""
+    if any(map(is_number, names)):
+        return True
+    text, has_neighbour = " ".join(names), any(map(_is_neighbour, names))
+    is_prose = has_word(_TITLE_WORDS, text.replace("_", "x"))
+    if mark == " ":
+        return (
+            is_pair or is_prose or (not has_neighbour and bool(re.search(r"angles\b|file$", text)))
+        )
+    # Rows such as "12,5" may be decimals, under a title that happens to hold a comma.
+    is_prose = mark == "," and bool(re.search(r"\b(of|for|from|in) | \d+\b", text))
+    return not has_neighbour and (is_pair or is_prose)
 
 
 def _places(names: list[str], column: Column) -> list[int]:
@@ -92,39 +130,41 @@ def _places(names: list[str], column: Column) -> list[int]:
 def _headings(lines: list[Line], place: int, wanted: Sequence[Column]) -> Iterator[_Heading]:
     """The readings of a line as a heading that names the wanted columns and fits the next row."""
     text = lines[place].uncommented
-    words = (each.names and "|".join([each.names, *each.units.values()]) for each in wanted)
-    if len(text) > _LONGEST_HEADING or not all(has_word(each, text) for each in words):
+    if not _may_be_heading(text, wanted):
         return
     below = lines[place + 1]
     is_units = not re.search(r"\d", below.text) and not has_word(wanted[0].names, below.text)
-    rows = (n for n in range(place + 1 + is_units, len(lines)) if lines[n].data)
-    if (first := next(rows, None)) is None or not re.search(r"\d", row := lines[first].data):
+    later = range(place + 1 + is_units, len(lines))[:MOST_TITLES]
+    first = next((n for n in later if lines[n].data), place)
+    if lines[first].text == lines[place].text or not re.search(r"\d", row := lines[first].data):
         return
-    is_pair = bool("," in row and "." not in row and is_number(row.strip()))
-    for mark in _MARKS:
-        width = len(_cells(row, mark))
-        for names, own_mark in _name_lists(text):
-            if width < 2 or any(map(is_number, names)):
-                continue
-            # pandas and R leave out the name of their column of counts.
-            has_counter = any(has_word(COUNTER_NAMES, name) for name in names)
-            if mark in "\t " and len(names) == width - 1 and not has_counter:
-                names = ["", *names] if _cells(row, mark)[0] in ("0", "1") else names
-            if len(names) != width and (mark != own_mark or mark == " "):
-                continue
-            # Rows such as "12,5" may be decimals, under a title that happens to hold a comma.
-            if is_pair and len(wanted) == 1 and not any(map(_is_neighbour, names)):
-                continue
-            if is_units and len(units := _cells(below.uncommented, own_mark)) == len(names):
-                names = [f"{name} {unit}".strip() for name, unit in zip(names, units, strict=True)]
-            if all(_places(names, column) for column in wanted):
-                yield _Heading(place, names, mark, first)
+    is_pair = len(wanted) == 1 and "." not in row and is_number(row.strip())
+    for mark, (names, own_mark) in itertools.product(_row_marks(row), _name_lists(text)):
+        cells = _cells(row, mark)
+        if len(cells) < 2 or _is_title(names, own_mark, is_pair):
+            continue
+        # pandas and R leave out the name of their column of counts.
+        is_short = mark in "\t " and len(names) == len(cells) - 1 and cells[0] in ("0", "1")
+        if is_short and not any(has_word(COUNTER_NAMES, name) for name in names):
+            names = ["", *names]
+        if len(names) != len(cells) and (mark != own_mark or mark == " "):
+            continue
+        if is_units and len(units := _cells(below.uncommented, own_mark)) == len(names):
+            names = [f"{name} {unit}".strip() for name, unit in zip(names, units, strict=True)]
+        if all(_places(names, column) for column in wanted):
+            yield _Heading(place, names, mark, first, own_mark == " ")
+
+
+def _may_be_heading(text: str, wanted: Sequence[Column]) -> bool:
+    words = (each.names and "|".join([each.names, *each.units.values()]) for each in wanted)
+    return len(text) <= _LONGEST_HEADING and all(has_word(each, text) for each in words)
 
 
 def _name_lists(text: str) -> Iterator[tuple[list[str], str]]:
     """Each way to part a line into several names, and the mark that parts them."""
-    marks = [mark for mark in _MARKS[:-1] if mark in text]
-    yield from ((_cells(text, mark), mark) for mark in marks)
+    marks = [mark for mark in ";\t|," if mark in text.rstrip()]
+    # Beside any other mark, a comma is a part of a name.
+    yield from ((_cells(text, mark), mark) for mark in marks if mark != "," or len(marks) == 1)
     if set(marks) <= {"\t"}:
         yield from ((names, " ") for names in _spaced_names(text) if len(names) > 1)
 
@@ -137,12 +177,13 @@ def _read_under(
     heading: _Heading, lines: list[Line], wanted: Sequence[Column], origin: str
 ) -> Table:
     names, repeated = heading.names, lines[heading.place].text
-    body = [line for line in lines[heading.first_row :] if line.data and line.text != repeated]
+    below = itertools.islice(lines, heading.first_row, None)
+    body = (line for line in below if line.data and line.text != repeated)
     places = [_places(names, column) for column in wanted]
     needed = {n: column.noun for column, each in zip(wanted, places, strict=True) for n in each}
     # More cells than names may mean that decimal commas were split, or that the names are shifted.
     may_have_more = heading.mark != "," and has_word(COUNTER_NAMES, names[0])
-    rows = []
+    columns: list[list[str]] = [[] for _ in names]
     for line in body:
         cells = _cells(line.data, heading.mark)
         if heading.mark == " " and len(cells) != len(names):
@@ -151,14 +192,15 @@ def _read_under(
         for n, noun in needed.items():
             if (any(cells[len(names) :]) and not may_have_more) or not is_number(cells[n]):
                 raise line.error(origin, f"has no {noun} under {names[n]}")
-        rows.append(cells)
+        for texts, cell in zip(columns, cells, strict=False):
+            texts.append(cell)
 
-    read = {n: numbers_in([row[n] for row in rows], origin) for n in needed}
+    read = {n: numbers_in(columns[n], origin) for n in needed}
     chosen = [_choose({n: read[n][0] for n in each}, names, origin) for each in places]
     if len(set(chosen)) < len(chosen):
         raise InputError(f"{origin} needs a column for each of {', '.join(needed.values())}")
-    if heading.mark == " " and len(names) == 2 and chosen == [0]:
-        _refuse_title_over_counts(read[0][0], [row[1] for row in rows], names, origin)
+    if heading.is_spaced and len(names) == 2 and len(chosen) == 1:
+        _refuse_title(columns, names, chosen[0], origin)
     titles = [line.text for line in lines[: heading.place]]
     between = [line.text for line in lines[heading.place + 1 : heading.first_row]]
     units = tuple(
@@ -166,7 +208,7 @@ def _read_under(
         for column, n in zip(wanted, chosen, strict=True)
     )
     values = np.stack([read[n][0] for n in chosen], axis=1)
-    return Table(values, units, origin, _shuffled_counters(names, rows, origin))
+    return Table(values, units, origin, _shuffled_counters(names, columns, origin))
 
 
 def _choose(columns: dict[int, np.ndarray], names: list[str], origin: str) -> int:
@@ -178,26 +220,30 @@ def _choose(columns: dict[int, np.ndarray], names: list[str], origin: str) -> in
     return first
 
 
-def _refuse_title_over_counts(
-    first: np.ndarray, second: list[str], names: list[str], origin: str
-) -> None:
-    """A title of two words, such as "Angles today", can pass for the heading of two columns."""
-    is_count = is_counter(first) and first[0] in (0, 1)
-    if is_count and not _is_neighbour(names[1]) and all(map(is_number, second)):
+def _refuse_title(columns: list[list[str]], names: list[str], chosen: int, origin: str) -> None:
+    """Two words, such as "Angles today" or "Projection angles", can pass for two headings."""
+    other = 1 - chosen
+    if not all(map(is_number, columns[other])):
+        return
+    values = [numbers_in(cells, origin)[0] for cells in columns]
+    takes_count = is_counter(values[chosen]) and values[chosen][0] in (0, 1) and not chosen
+    lacks_count = has_word(COUNTER_NAMES, names[other]) and not is_counter(np.sort(values[other]))
+    lacks_count &= names[chosen].endswith("s")
+    if lacks_count or (takes_count and not _is_neighbour(names[other])):
         readings = {
-            f"if {' '.join(names)!r} is a heading": first,
-            "if it is a title over counts and values": numbers_in(second, origin)[0],
+            f"if {' '.join(names)!r} is a heading": values[chosen],
+            "if it is a title": values[other],
         }
         raise ambiguous(origin, readings, "Keep only the column that is meant")
 
 
-def _shuffled_counters(names: list[str], rows: list[list[str]], origin: str) -> list[str]:
+def _shuffled_counters(names: list[str], columns: list[list[str]], origin: str) -> list[str]:
     """A warning for each column that numbers the views in another order, as sorting leaves it."""
     warnings = []
     for n, name in enumerate(names):
         is_named = not name or has_word(COUNTER_NAMES, name)
-        if is_named and all(row[n].isdecimal() for row in rows):
-            counts = np.array([float(row[n]) for row in rows])
+        if is_named and all(map(str.isdecimal, columns[n])):
+            counts = np.array(list(map(float, columns[n])))
             if is_counter(np.sort(counts)) and not is_counter(counts):
                 warnings.append(
                     f"{origin} is not in the order of its column {name or n + 1}. Its rows go with "

@@ -20,10 +20,12 @@ from recon.scans.tables.lines import (
 _EDGES = " \t,;:|[]"
 # A comma marks decimals where something else parts the cells.
 _OTHER_MARK = re.compile(r"[;:\t|]|[^\s,] ++[-+.\d]")
+_QUOTED_THOUSANDS = re.compile(r'"([-+]?\d{1,3}),(\d{3}\.\d*+)"')
 _QUOTED_DECIMAL = re.compile(r'"([-+]?\d++),(\d++[^",]*+)"')
 # The name of a view's file serves as its count.
 _FILE_NAME = re.compile(r"^[^\s,;]{0,255}?(?<!\d)(\d{1,9})\.tiff?\b")
 _COMMA_PAIR = re.compile(rf"([-+]?\d++(?:,\d++)?)(e[-+]?\d++)?\s*+(?:{UNIT})?")
+_DAMAGED_CELL = re.compile(r"n/?a|#.*|\([\d.,]+\)|[\d.,]+-|(?:about|approx\.?|ca\.?|~) ?[-\d.,]+")
 _DECIMAL_COMMA = {"a lone decimal comma is not read as parting a count from a value": 1}
 
 
@@ -35,9 +37,14 @@ def read_plain(lines: list[Line], wanted: Sequence[Column], origin: str) -> Tabl
         raise InputError(f"{origin} holds no {noun}s: it needs {count} on each line")
     titles = [line.uncommented.strip(_EDGES + '"') for line in lines[:start]]
     body = [line for line in lines[start:] if line.data]
-    texts = [_bare(line.data) for line in body]
+    if start and _is_damaged_row(lines[start - 1], body[0]):
+        raise lines[start - 1].error(origin, f"is not a row of numbers, so it gives no {noun}")
     # One list in brackets, as Python prints it, may run over several lines.
     is_list = body[0].data.count("[") == 1 and not any("[" in line.data for line in body[1:])
+    # A table with too many columns is refused, and its first rows show that well enough.
+    if not is_list and len(_cells(_bare(body[0].data), True)) > len(wanted) + 1:
+        body = body[:3]
+    texts = [_bare(line.data) for line in body]
 
     has_decimal_commas, revisions = any(map(_OTHER_MARK.search, texts)), {}
     if len(wanted) == 1 and all(map(_COMMA_PAIR.fullmatch, texts)):
@@ -70,6 +77,7 @@ def read_plain(lines: list[Line], wanted: Sequence[Column], origin: str) -> Tabl
 
 
 def _bare(text: str) -> str:
+    text = _QUOTED_THOUSANDS.sub(r"\1\2", text)
     text = _QUOTED_DECIMAL.sub(r"\1.\2", text).replace('"', "").strip(_EDGES)
     return join_units(_FILE_NAME.sub(r"\1", text))
 
@@ -86,6 +94,14 @@ def _is_row(line: Line) -> bool:
     if is_numbered and (line.data.startswith((",", ";")) or len(cells) > 3):
         return False
     return all(map(is_number, cells))
+
+
+def _is_damaged_row(line: Line, following: Line) -> bool:
+    """Whether what passed for the last title is rather the first row, with a fault in it."""
+    text = line.data.strip(_EDGES + '"')
+    counts = [re.match(r"\s*(\d{1,9})[,;:\t]", each.data) for each in (line, following)]
+    is_counted = counts[0] and counts[1] and int(counts[0][1]) + 1 == int(counts[1][1])
+    return bool(is_counted or _DAMAGED_CELL.fullmatch(text))
 
 
 def _judge_lone_commas(texts: list[str], noun: str, origin: str) -> tuple[bool, dict[str, int]]:
@@ -119,13 +135,12 @@ def _judge_lone_commas(texts: list[str], noun: str, origin: str) -> tuple[bool, 
 def _without_counter(
     columns: list[tuple[np.ndarray, str]], wanted: Sequence[Column], origin: str
 ) -> list[tuple[np.ndarray, str]]:
-    """Drop a first or last column that counts the rows, if there is one column too many."""
+    """Drop a first column that counts the rows, if there is one column too many."""
     if len(columns) == len(wanted):
         return columns
-    if len(columns) == len(wanted) + 1:
-        for place, rest in ((0, columns[1:]), (-1, columns[:-1])):
-            if is_counter(columns[place][0]) and not columns[place][1]:
-                return rest
+    counts, unit = columns[0]
+    if len(columns) == len(wanted) + 1 and is_counter(counts) and not unit:
+        return columns[1:]
     if len(wanted) > 1:
         raise InputError(f"{origin} has {len(columns)} columns, but needs {len(wanted)}")
     readings = {f"in column {n}": values for n, (values, _) in enumerate(columns[:3], 1)}
