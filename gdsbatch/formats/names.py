@@ -49,9 +49,6 @@ class Series:
     # Doubts about which files belong to it.
     doubts: list[str] = field(default_factory=list)
 
-    def first_missing(self) -> str | None:
-        return self.first_gap
-
     @property
     def order_warning(self) -> str:
         """What to say if nothing else decides between the index and its `rivals`."""

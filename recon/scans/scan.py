@@ -17,7 +17,7 @@ from recon.scans.stacks import Stack
 from recon.settings.config import parse_options
 from recon.settings.keywords import ArrayScanKeywords, ScanKeywords
 from recon.settings.messages import Messages
-from recon.settings.options import SCAN_GROUPS, Options, flag, overridden
+from recon.settings.options import SCAN_GROUPS, Options, overridden
 from recon.settings.parsing import AXES
 from recon.settings.signatures import takes_options
 
@@ -193,9 +193,9 @@ class Scan:
         for key, place in (("first_angle", 0), ("last_angle", -1)):
             # Adding zero turns -0.0 into 0.0.
             angle = None if self.angles is None else float(self.angles[place]) + 0.0
-            facts[key] = angle, "--angles" if "angles" in self._given else stored
+            facts[key] = angle, "`angles=`" if "angles" in self._given else stored
         for key in (*_LENGTHS, *(key for key in _OTHERS if key in self._settings)):
-            origin = flag(key) if key in self._given else contents.origins.get(key, "")
+            origin = f"`{key}=`" if key in self._given else contents.origins.get(key, "")
             facts[key] = self._settings.get(key), origin
         if contents.stated_center is not None and contents.path:
             facts["stated_center"] = contents.stated_center, contents.path.name

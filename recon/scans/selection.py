@@ -87,7 +87,9 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
     options, stack = Options(**{**scan._settings, **parsed}), scan._projections
     if scan._source.refusal:
         raise InputError(scan._source.refusal)
-    if scan.angles is None:
+    # Vectors take the place of the angles and distances, which the pipeline then works out.
+    has_vectors = scan._settings.get("vectors") is not None
+    if scan.angles is None and not has_vectors:
         reasons = "".join(f" ({note})" for note in scan._messages.notes if "angle" in note)
         raise InputError(
             f'{stack.name} comes with no angles{reasons}; give `angles=FILE` or `angles="0:180"`'
@@ -103,8 +105,8 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
 
     views = _views(scan, options)
     stack = _checked_for_holes(stack, views, options, messages)
-    angles = np.radians(scan.angles[views])
-    if np.ptp(angles) == 0:
+    angles = np.zeros(len(views)) if scan.angles is None else np.radians(scan.angles[views])
+    if np.ptp(angles) == 0 and not has_vectors:
         raise InputError(
             f"all {len(views)} views of {stack.name} are at one angle; check `angles=` and `views=`"
         )
@@ -116,7 +118,7 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
     air_span = options.air_columns
     air = air_span and within(air_span, scan.columns, "`air_columns=`", "columns")
     flats, darks = _flats_and_darks(scan, options)
-    pixel, source = _beam(scan, options)
+    pixel, source = (None, None) if has_vectors else _beam(scan, options)
     _check_dependent_options(parsed, options)
     return ScanSelection(
         scan, options, stack, flats, darks, views, angles, columns, air, pixel, source

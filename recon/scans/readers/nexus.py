@@ -20,7 +20,7 @@ from recon.scans.hdf5_metadata import (
     stored_angles,
     text_of,
 )
-from recon.scans.readers import nexus_fields
+from recon.scans.readers import data_exchange, nexus_fields
 from recon.scans.readers.data_exchange import VIEWS, siblings
 from recon.scans.stacks import Stack
 
@@ -48,20 +48,20 @@ class _Candidate(NamedTuple):
 
 
 def sniff(location: ScanLocation) -> bool:
-    """True for HDF5 whose frames have an `image_key`, and no Data Exchange flats or darks."""
+    """True for HDF5 without Data Exchange's flats or darks. `read` looks for the `image_key`."""
     if location.container != "hdf5":
         return False
     with toolkit.open_hdf5(location.path) as file:
         name = location.dataset or VIEWS
-        is_exchange = name in file and any(each in file for each in siblings(name)[:2])
-        return not is_exchange and bool(_candidates(file, toolkit.walk(file), location.dataset))
+        return not (name in file and any(each in file for each in siblings(name)[:2]))
 
 
 def read(location: ScanLocation) -> ScanContents:
     with toolkit.open_hdf5(location.path) as file:
-        nodes = toolkit.walk(file)
-        chosen = _candidates(file, nodes, location.dataset)[0]
-        return _read_entry(file, location, nodes, chosen)
+        nodes = toolkit.walk(file, near=location.dataset)
+        if found := _candidates(file, nodes, location.dataset):
+            return _read_entry(file, location, nodes, found[0])
+    return data_exchange.read(location)
 
 
 def _read_entry(

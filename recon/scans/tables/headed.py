@@ -108,11 +108,9 @@ def _is_title(names: list[str], mark: str, is_pair: bool) -> bool:
     if any(map(is_number, names)):
         return True
     text, has_neighbour = " ".join(names), any(map(_is_neighbour, names))
-    is_prose = has_word(_TITLE_WORDS, text.replace("_", "x"))
     if mark == " ":
-        return (
-            is_pair or is_prose or (not has_neighbour and bool(re.search(r"angles\b|file$", text)))
-        )
+        is_label = not has_neighbour and bool(re.search(r"angles\b|file$", text))
+        return is_pair or is_label or has_word(_TITLE_WORDS, text.replace("_", "x"))
     # Rows such as "12,5" may be decimals, under a title that happens to hold a comma.
     is_prose = mark == "," and bool(re.search(r"\b(of|for|from|in) | \d+\b", text))
     return not has_neighbour and (is_pair or is_prose)
@@ -162,7 +160,7 @@ def _may_be_heading(text: str, wanted: Sequence[Column]) -> bool:
 
 def _name_lists(text: str) -> Iterator[tuple[list[str], str]]:
     """Each way to part a line into several names, and the mark that parts them."""
-    marks = [mark for mark in ";\t|," if mark in text.rstrip()]
+    marks = [mark for mark in ";\t|," if mark in text]
     # Beside any other mark, a comma is a part of a name.
     yield from ((_cells(text, mark), mark) for mark in marks if mark != "," or len(marks) == 1)
     if set(marks) <= {"\t"}:

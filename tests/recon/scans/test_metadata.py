@@ -228,3 +228,12 @@ def test_foreign_arrays_on_the_gpu_are_not_copied(expected):
     assert scan._projections.array.data.ptr == arrays[0].data.ptr
     found = recon.reconstruct(scan, center=33.25, device="cuda").volume
     assert relative_error(found, expected) < 1e-4
+
+
+def test_a_named_dataset_opens_in_a_file_of_too_many_objects(tmp_path, monkeypatch):
+    monkeypatch.setattr("gdsbatch.formats.hdf5.tree.MOST_NODES", 50)
+    path = add(nxtomo(tmp_path / "a.nxs"), {f"a_log/{n}": n for n in range(60)})
+    with refusal("over 50 objects; use --dataset"):
+        recon.open_scan(path)
+    scan = recon.open_scan(path, dataset=f"/entry/{DETECTOR}data")
+    assert (scan.views, scan.flats, scan.darks) == (90, 3, 3)
