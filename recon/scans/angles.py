@@ -38,7 +38,8 @@ def resolve_angles(
 ) -> Angles:
     views, given = len(projections), options.angles
     is_view = np.ones(views, bool) if contents.is_view is None else contents.is_view
-    deleted, revisions = np.zeros(0, int), {}
+    deleted = np.zeros(0, int)
+    revisions: dict[str, int] = {}
     if getattr(options, "vectors", None) is not None:
         return Angles(None, deleted, revisions)
     if options.endpoint and not _is_range(given):

@@ -52,6 +52,7 @@ def read(location: ScanLocation) -> ScanContents:
         contents.set("center_row", shape[1] - 0.5 - line, settings.origin("Optical Axis"))
     _set_white_level(settings, contents)
     _report_ignored_settings(settings, contents)
+    contents.revisions |= settings.revisions
     return contents
 
 

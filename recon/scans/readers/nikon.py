@@ -47,6 +47,7 @@ def read(location: ScanLocation) -> ScanContents:
         contents.check_square(pixel, pixel_height, str(path))
         _place_axis(settings, contents, pixel / scale, to_detector / to_axis)
     _report_ignored_settings(settings, contents, scale)
+    contents.revisions |= settings.revisions
     return contents
 
 

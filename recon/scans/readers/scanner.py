@@ -51,6 +51,8 @@ class Settings:
 
     def __init__(self, path: Path, *sections: str) -> None:
         self.path = path
+        # The corrections to this class that have changed a value read so far.
+        self.revisions: dict[str, int] = {}
         self._values: dict[str, list[str]] = {}
         is_wanted, wanted = False, set(map(_normalised, sections))
         for line in map(str.strip, read_text(path, "a scanner's settings").splitlines()):
@@ -69,7 +71,10 @@ class Settings:
 
     def word(self, key: str) -> str:
         """A keyword or a number, in lower case. Unlike a name, it may have a remark after it."""
-        return _without_remark(folded(self.text(key))).rstrip(".")
+        word = _without_remark(folded(self.text(key))).rstrip(".")
+        if word.isalpha() and word != self._values[_normalised(key)][0].lower():
+            self.revisions["a scanner's keyword is understood in quotes or before a remark"] = 1
+        return word
 
     def number(self, key: str, default: float | None = None) -> float:
         if not (text := self.word(key)) and default is not None:

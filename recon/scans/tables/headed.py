@@ -25,6 +25,7 @@ _INSIDE_NAME = (
     rf"(?<=\S)\s++(?=in\s|(?:{UNIT})(?!\S))|(?<=/)\s++|(?<=\bin)\s++|{_ALWAYS_INSIDE_NAME}"
 )
 _BEFORE_NOUN = r"(?<=\S)\s(?=(?:angle|time|number|index|no|position|current|name)\b)"
+_HEADING_USED = {"a heading that is a comment, or is parted by spaces, is used": 1}
 
 
 class _Heading(NamedTuple):
@@ -206,7 +207,11 @@ def _read_under(
         for column, n in zip(wanted, chosen, strict=True)
     )
     values = np.stack([read[n][0] for n in chosen], axis=1)
-    return Table(values, units, origin, _shuffled_counters(names, columns, origin))
+    # Without its heading, such a table reads as a count and a value.
+    is_easily_missed = heading.is_spaced or not lines[heading.place].data
+    is_revised = is_easily_missed and len(names) == 2 and chosen == [0] and is_counter(values[:, 0])
+    warnings = _shuffled_counters(names, columns, origin)
+    return Table(values, units, origin, warnings, _HEADING_USED if is_revised else {})
 
 
 def _choose(columns: dict[int, np.ndarray], names: list[str], origin: str) -> int:

@@ -46,7 +46,8 @@ def read_plain(lines: list[Line], wanted: Sequence[Column], origin: str) -> Tabl
         body = body[:3]
     texts = [_bare(line.data) for line in body]
 
-    has_decimal_commas, revisions = any(map(_OTHER_MARK.search, texts)), {}
+    has_decimal_commas = any(map(_OTHER_MARK.search, texts))
+    revisions: dict[str, int] = {}
     if len(wanted) == 1 and all(map(_COMMA_PAIR.fullmatch, texts)):
         pairs = [_COMMA_PAIR.sub(r"\1\2", text) for text in texts]
         has_decimal_commas, revisions = _judge_lone_commas(pairs, noun, origin)

@@ -101,6 +101,13 @@ def test_nikons_measured_angles_are_checked_against_its_step(tmp_path, step, mes
     assert not recon.open_scan(tmp_path, angles="0:360")._messages.warnings
 
 
+@pytest.mark.parametrize(("word", "is_revised"), [("CW", False), ("CW ; checked", True)])
+def test_a_remark_does_not_hide_the_sense_of_rotation(tmp_path, word, is_revised):
+    (tmp_path / "a.log").write_text(BRUKER.replace("=CC", f"={word}"))
+    scan = recon.open_scan(tmp_path)
+    assert (scan.angles[1], bool(scan._revisions)) == (-1.8, is_revised)
+
+
 def test_nikons_tilt_and_offsets_are_kept(tmp_path):
     (tmp_path / "a.xtekct").write_text(NIKON + "ObjectTilt=0.2\nDetectorOffsetY=3\nUnits=cm")
     unapplied = recon.open_scan(tmp_path)._source.unapplied

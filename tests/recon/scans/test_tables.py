@@ -147,6 +147,8 @@ def test_a_lone_comma_is_never_misread(table_of):
 
 def test_only_a_corrected_reading_has_a_revision(table_of):
     assert table_of("0,501\n1,499\n2,502\n").revisions
+    assert table_of("# angle,time\n0,0.5\n1,0.7\n2,0.9\n").revisions
+    assert not table_of("angle,time\n0,0.5\n1,0.7\n2,0.9\n").revisions
     assert not table_of("0,501\n2,499\n4,502\n").revisions
     assert not table_of("0,0\n1,45\n2,90\n").revisions
 
