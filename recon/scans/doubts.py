@@ -11,6 +11,8 @@ from recon.settings.options import Options
 
 # A sample that moves less than this many pixels, or mm if their size is unknown, stands still.
 _STILL_PIXELS, _STILL_MM = 0.5, 1e-3
+# An exposure that changes by less than this fraction is steady.
+_STEADY = 0.02
 # With one of these options, the user describes the sample's path.
 _PATH_OPTIONS = ("shifts", "heights", "pitch", "vectors")
 
@@ -27,6 +29,13 @@ def metadata_warnings(
                 f"no {kind}s are used, but {names.some(contents.left_out[kind])} beside the views "
                 f"may be {kind}s; if so, give them with `{kind}s=`"
             )
+    exposure = contents.projections.exposure
+    is_unscaled = options.flat_value is not None and not flats and options.air_columns is None
+    if is_unscaled and exposure is not None and exposure.min() < (1 - _STEADY) * exposure.max():
+        yield (
+            f"the views' stated exposure changes by {1 - exposure.min() / exposure.max():.0%}, "
+            "but `flat_value=` is one level for all; `flats=` or `air_columns=` allows for that"
+        )
     yield from _moving_sample(contents, options)
     yield from _mirrored_positions(contents.projections, options)
 

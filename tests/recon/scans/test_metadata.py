@@ -130,6 +130,13 @@ def test_the_exposure_of_views_against_flats(tmp_path, fields, ratio):
     assert scan._projections.exposure / scan._flats[0].exposure[0] == pytest.approx([ratio] * 90)
 
 
+def test_a_fading_beam_is_warned_of_only_if_nothing_allows_for_it(tmp_path):
+    path = nxtomo(tmp_path / "a.nxs", {"control/data": per_frame(0, 200, 200 - RISING, "mA")})
+    assert not recon.open_scan(path)._messages.warnings
+    (warning,) = recon.open_scan(path, flat_value=20000)._messages.warnings
+    assert "exposure changes by 25%" in warning
+
+
 def test_exposures_of_separate_files_are_on_one_scale(tmp_path):
     path = nxtomo(tmp_path / "a.nxs", TIMES | {"control/data": per_frame(0, 200, 150, "mA")})
     flats = nxtomo(tmp_path / "b.nxs", {DETECTOR + "count_time": (0.05, {"units": "s"})}, (1,))
