@@ -45,6 +45,7 @@ def _streamed(path: Path, keys: list[Any], last: np.ndarray, limit: str | None) 
 def _by_kvikio(path: Path, frames: np.memmap, target: Any) -> float:
     """One `pread` of all the frames, by a thread for each core."""
     import kvikio
+    import kvikio.defaults
 
     settings = {"num_threads": cpu_count(), "compat_mode": kvikio.CompatMode.ON}
     with kvikio.defaults.set(settings), kvikio.CuFile(path) as file:

@@ -3,13 +3,15 @@
 import functools
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from gdsbatch.runtime.device import to_numpy
 from gdsbatch.runtime.errors import InputError
+
+_ALL = slice(None)
 
 
 class IndexingError(InputError, IndexError):
@@ -28,6 +30,14 @@ class AxisSelection:
     length: int
     step: int = 1
     reverse: bool = False
+    # The length and step, if it is one run taken forwards; and the first run's start.
+    pattern: tuple[int, int] | None = field(init=False, repr=False)
+    first: int = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        is_run = len(self.starts) == 1 and not self.reverse
+        vars(self)["pattern"] = (self.length, self.step) if is_run else None
+        vars(self)["first"] = self.starts.item(0) if len(self.starts) else 0
 
     @property
     def key(self) -> tuple[int, bool, bytes, bytes]:
@@ -54,14 +64,13 @@ class Selection:
     @property
     def pattern(self) -> tuple[tuple[int, int], ...] | None:
         """Each axis's length and step, if the selection is one box taken forwards."""
-        if any(len(axis.starts) != 1 or axis.reverse for axis in self.axes):
-            return None
-        return tuple([(axis.length, axis.step) for axis in self.axes])
+        patterns: Any = tuple([axis.pattern for axis in self.axes])
+        return None if None in patterns else patterns
 
     @property
     def corner(self) -> list[int]:
         """The first index along each axis, of a selection that has a `pattern`."""
-        return [axis.starts.item() for axis in self.axes]
+        return [axis.first for axis in self.axes]
 
 
 def select(key: Any, shape: tuple[int, ...]) -> Selection:
@@ -71,12 +80,12 @@ def select(key: Any, shape: tuple[int, ...]) -> Selection:
     if len(dots) > 1 or len(items) - len(dots) > len(shape):
         raise IndexingError(f"the key {key!r} has too many indices for shape {shape}")
     place = dots[0] if dots else len(items)
-    items[place : place + 1] = [slice(None)] * (len(shape) - len(items) + len(dots))
+    items[place : place + 1] = [_ALL] * (len(shape) - len(items) + len(dots))
 
     axes, kept, lists = [], [], 0
     for item, extent in zip(items, shape, strict=True):
         if isinstance(item, slice):
-            axes.append(_from_slice(item, extent))
+            axes.append(_run(0, extent, 1, False) if item is _ALL else _from_slice(item, extent))
             kept.append(axes[-1].length)
             continue
         if (type(item) is int or isinstance(item, np.integer)) and -extent <= item < extent:
@@ -97,6 +106,8 @@ def _from_slice(item: slice, extent: int) -> AxisSelection:
         indices = range(extent)[item]
     except (TypeError, ValueError) as error:
         raise IndexingError(f"cannot index with {item}: {error}") from error
+    if indices.step == 1 and indices:
+        return _run(indices.start, len(indices), 1, False)
     start = min(indices[0], indices[-1]) if indices else 0
     step = abs(operator.index(indices.step)) if len(indices) > 1 else 1
     return _run(start, len(indices), step, indices.step < 0)

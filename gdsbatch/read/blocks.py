@@ -15,7 +15,7 @@ from gdsbatch.formats.codecs.bitshuffle import HEADER, LENGTH
 from gdsbatch.formats.codecs.blockwise import decode_blocks, walk_blocks
 from gdsbatch.formats.codecs.framing import Framing
 from gdsbatch.formats.layout import Layout
-from gdsbatch.read.coalesce import Parts, Requests, coalesce, fill_batches
+from gdsbatch.read.coalesce import Limits, Parts, Requests, coalesce, fill_batches
 from gdsbatch.read.counts import Counts
 from gdsbatch.read.delivery import Delivery, by_extent, whole_chunks
 from gdsbatch.read.fetcher import finish
@@ -58,14 +58,14 @@ def likely_requests(layout: Layout, framing: Framing, slabs: Sequence[Slab]) -> 
     return Requests(file, offset + low, high - low)
 
 
-def deliver_blocks(delivery: Delivery, framing: Framing) -> None:
+def deliver_blocks(delivery: Delivery, framing: Framing, limits: Limits) -> None:
     """Fill a window's arrays. Windows run in order, since each uses offsets found by the last."""
     layout, needs = delivery.layout, _NeededBlocks.of(framing, delivery.slabs)
     is_waiting = np.ones(len(needs.extent), bool)
     is_framed = layout.extents.skipped[needs.extent] == 0
     for worst_case in (False, True):
         if len(boxes := np.flatnonzero(is_waiting & is_framed)):
-            is_waiting &= ~_Pass(delivery, needs, boxes, worst_case).run()
+            is_waiting &= ~_Pass(delivery, needs, boxes, worst_case).run(limits)
     if len(boxes := np.flatnonzero(is_waiting)):
         plan = coalesce(whole_chunks(layout, needs.extent[boxes]), delivery.fetcher.limits)
         finish(delivery.start_decoding(plan, boxes))
@@ -91,10 +91,10 @@ class _Pass:
         file = np.concatenate([file[self._origin > 0], file[end < self._stored]])
         self._excluded = Requests(file, at, np.ones_like(at))
 
-    def run(self) -> np.ndarray:
+    def run(self, limits: Limits) -> np.ndarray:
         """Returns a mask of the window's boxes that were filled."""
         fetcher = self._delivery.fetcher
-        plan = coalesce(self._requests, fetcher.limits, self._excluded)
+        plan = coalesce(self._requests, limits, self._excluded)
         finish(fetcher.start(plan, self._deliver, self._delivery.flow))
         return self._is_filled
 

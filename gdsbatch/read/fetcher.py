@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 from gdsbatch.read.coalesce import Limits, Parts, ReadPlan
@@ -29,9 +30,8 @@ log = logging.getLogger(__name__)
 _STAGING_SHARE = 16
 _MOST_STAGING = 256 * MIB
 _LARGEST_BUFFER = 32 * MIB
-# Python's work is for each batch, so a GPU's batches may be larger, where their buffers need not
-# fit its BAR1 window.
-LARGE_BUFFER = 128 * MIB
+# Python takes about a millisecond for each batch, however large, so fast storage needs these.
+_LARGE_BUFFERS, _LARGE_BUFFER = 3, 512 * MIB
 _SMALLEST_BUFFER = 4 * BLOCK
 _USUAL_BUFFERS = 4
 # Transfers are cut at the size where a request costs this fraction of what its bytes do.
@@ -47,7 +47,7 @@ def staging_for(
 
     It aims for `buffers` of them, of at most `largest` bytes, but each holds at least `whole`.
     """
-    total = min(limit // _STAGING_SHARE, max(_MOST_STAGING, buffers * min(largest, LARGE_BUFFER)))
+    total = min(limit // _STAGING_SHARE, _MOST_STAGING)
     size = min(round_down(total // buffers), largest)
     size = max(size, _SMALLEST_BUFFER, round_up(whole) + BLOCK)
     return size, max(total // size, 1)
@@ -59,10 +59,7 @@ class _Batch(NamedTuple):
 
 
 class Fetcher:
-    """Reads `files` through `count` staging buffers of `size` bytes, with a thread for each.
-
-    With `may_shrink`, an engine that registers its buffers gets smaller ones.
-    """
+    """Reads `files` through `count` staging buffers of `size` bytes, with a thread for each."""
 
     def __init__(
         self,
@@ -72,7 +69,6 @@ class Fetcher:
         size: int,
         count: int,
         tally: Tally | None = None,
-        may_shrink: bool = False,
     ) -> None:
         self.device, self.tally = device, tally or Tally()
         self._paths = [file.path for file in files]
@@ -80,9 +76,8 @@ class Fetcher:
         engine = lane_name(engine, device, self._paths[0], write=False)
         self._client = Client(engine, write=False, inodes=inodes)
         self.engine = self._client.engine
-        if self.engine.registers and may_shrink and size > _LARGEST_BUFFER:
-            size, count = _LARGEST_BUFFER, min(size * count, _MOST_STAGING) // _LARGEST_BUFFER
         self._staging = Staging(self.engine, device, size, count)
+        self._large = Staging(self.engine, device, 0, 0)
         self._threads = ThreadPoolExecutor(count, "gdsbatch-read", device.start_thread)
         self._waiting: dict[Flow, deque[_Batch]] = {}
         self._flows: weakref.WeakSet[Flow] = weakref.WeakSet()
@@ -97,7 +92,22 @@ class Fetcher:
         self.pace = self._client.pace
         transfer = max(costs.size_for(_OVERHEAD) for costs in (self.pace.costs, self.engine.costs))
         self.limits = Limits(self.pace.costs.gap, min(transfer, self.engine.largest), size)
+        self.large_limits = self.limits
         log.info("%d staging buffers on %s, %s", count, device, self.limits)
+
+    def add_large_buffers(self, most: int) -> int:
+        """Where it pays, let `large_limits` plan for more staging, of up to `most` bytes in all.
+
+        Returns the bytes. Like all staging, they are allocated only when they are needed.
+        """
+        size = min(round_down(most // _LARGE_BUFFERS), _LARGE_BUFFER)
+        # Registered buffers must fit the GPU's BAR1 window.
+        is_possible = self.device.is_gpu and not self.engine.registers
+        if not (is_possible and self.pace.is_memory and size >= 2 * self.limits.staging):
+            return 0
+        self._large = Staging(self.engine, self.device, size, _LARGE_BUFFERS)
+        self.large_limits = replace(self.limits, staging=size)
+        return size * _LARGE_BUFFERS
 
     def start(self, plan: ReadPlan, deliver: Deliver, flow: Flow) -> list[Future[None]]:
         """Queue a plan's batches. `deliver` must be done with the buffer when it returns."""
@@ -135,9 +145,11 @@ class Fetcher:
         if self._closed:
             raise InputError(f"{self._paths[0]} has been closed")
 
-    def free_idle_staging(self) -> None:
+    def free_idle_staging(self, large_only: bool = False) -> None:
         """Free the idle staging buffers. They are allocated again when needed."""
-        self._staging.close()
+        self._large.close()
+        if not large_only:
+            self._staging.close()
 
     def close_idle_files(self) -> None:
         """Close the files that no read is using. They are opened again when needed."""
@@ -149,7 +161,7 @@ class Fetcher:
             for flow in self._flows:
                 flow.has_ended = True
         self._threads.shutdown()
-        self._staging.close()
+        self.free_idle_staging()
         self._client.close()
 
     def _fetch_next(self) -> None:
@@ -171,7 +183,8 @@ class Fetcher:
 
     def _fetch(self, plan: ReadPlan, deliver: Deliver, flow: Flow, number: int) -> None:
         transfers, parts = plan.batch(number)
-        with self._staging.borrowed() as buffer:
+        fits = transfers.staged[-1] + transfers.size[-1] <= self._staging.size
+        with (self._staging if fits else self._large).borrowed() as buffer:
             with self.device.nvtx_range("gdsbatch: read a batch"):
                 self._client.run(buffer, self._paths, transfers, flow)
             self.tally.add(Counts(0, len(transfers.size), int(transfers.size.sum())))

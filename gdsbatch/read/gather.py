@@ -10,7 +10,9 @@ import ctypes
 import functools
 import math
 import mmap
+import operator
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,7 +22,7 @@ import numpy as np
 from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import Selection
 from gdsbatch.runtime import calls
-from gdsbatch.runtime.calls import ARGUMENTS, FUNCTION, LEAST
+from gdsbatch.runtime.calls import ARGUMENTS, FUNCTION, LEAST, MOST
 from gdsbatch.runtime.device import Array, Device, address_of
 from gdsbatch.runtime.durable import libc
 from gdsbatch.runtime.sizes import KIB
@@ -58,10 +60,11 @@ class Gatherer:
 
     def __init__(self, layout: Layout, device: Device) -> None:
         self._layout, self._device, item = layout, device, layout.stored.itemsize
-        with open(layout.files[0].path, "rb") as file:
-            if os.fstat(file.fileno()).st_ino != layout.files[0].inode:
-                raise OSError("the file was replaced")
-            self._mapping = mmap.mmap(file.fileno(), layout.files[0].size, prot=mmap.PROT_READ)
+        self._file = os.open(layout.files[0].path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        if os.fstat(self._file).st_ino != layout.files[0].inode:
+            raise OSError("the file was replaced")
+        self._mapping = mmap.mmap(self._file, layout.files[0].size, prot=mmap.PROT_READ)
         self._address = address_of(np.frombuffer(self._mapping, np.uint8))
         strides = [item * math.prod(layout.shape[n + 1 :]) for n in range(len(layout.shape))]
         chunk, place = np.divmod(np.arange(layout.shape[0]), layout.chunks[0])
@@ -98,6 +101,12 @@ class Gatherer:
         """Gather one patch in this thread, after the work on the current stream."""
         device = self._device
         with device.current():
+            if lines.total == 1:
+                values = np.empty(selection.shape, self._layout.dtype)
+                moved = os.preadv(self._file, [values], self._offset_of(selection))
+                if moved < lines.length:
+                    raise TransferError(0, moved)
+                return device.put(values)
             array = device.xp.empty(selection.shape, self._layout.dtype)
             stream = device.xp.cuda.get_current_stream().ptr if device.is_gpu else None
             self._fill(lines, [selection], [array], stream)
@@ -133,9 +142,13 @@ class Gatherer:
 
     def _first_line(self, selection: Selection, lines: Lines) -> Transfers:
         """What an error names."""
-        corner = selection.corner
-        offset = self._frames[corner[0]] - self._address + self._strides @ corner
+        offset = self._offset_of(selection)
         return Transfers(*np.array([[0], [offset], [lines.length], [lines.length], [0]]))
+
+    def _offset_of(self, selection: Selection) -> int:
+        corner = selection.corner
+        within = sum(map(operator.mul, corner, self._strides.tolist()))
+        return self._frames.item(corner[0]) - self._address + within
 
     def _fill(
         self,
@@ -219,7 +232,7 @@ def _lines(
     gathers[:, FUNCTION], table[-1, FUNCTION] = _GATHER, _COPY
     gathers[:, ARGUMENTS + 1], gathers[:, ARGUMENTS + 2] = 16 * firsts, counts
     gathers[:, ARGUMENTS + 3], gathers[:, ARGUMENTS + 4] = 16 * np.arange(len(firsts)), 1
-    gathers[:, LEAST:] = counts[:, None] * length
+    gathers[:, LEAST : MOST + 1] = counts[:, None] * length
     is_sparse = _SHORTEST_LINE <= length <= min(_LONGEST_LINE, apart // _SPARSE)
     return Lines(length, np.arange(pattern[0][0]) * pattern[0][1], within, table, firsts, is_sparse)
 

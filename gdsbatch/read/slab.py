@@ -17,7 +17,9 @@ from gdsbatch.runtime.device import Array
 # which saves planning but costs a copy.
 _THIN = 1 << 14
 _MANY_BOXES = 64
-# For bitshuffle, a box is read again if the estimated length was too short, so keep boxes small.
+_LARGEST_JOINED, _SHARE = 64 << 20, 32
+# For bitshuffle, a box is read again if the estimated length was too short, so it is only
+# a little of what a window reads of its chunk.
 _BLOCKS_IN_A_BOX = 2
 
 
@@ -62,16 +64,19 @@ def slabs_of(
     layout: Layout,
     selections: Iterable[Selection],
     limits: Limits,
-    most: int,
+    room: int,
     gatherer: Gatherer | None = None,
 ) -> Iterator[Slab]:
-    """Turn selections into slabs, joining thin adjacent ones up to `most` bytes.
+    """Turn selections into slabs, joining thin adjacent ones, for windows of `room` bytes.
 
     Planning costs the same for a thick slab as for a thin one.
     """
     decoder, item, largest = decoder_of(layout), layout.stored.itemsize, limits.request
     if decoder.framing:
-        largest = max(_BLOCKS_IN_A_BOX * decoder.framing.block, _THIN)
+        a_little = min(room // _SHARE // len(layout.extents.chunk), largest)
+        largest = max(_BLOCKS_IN_A_BOX * decoder.framing.block, _THIN, a_little)
+    # Joined slabs are of one size, so that each can reuse the memory of an earlier one.
+    most = min(_LARGEST_JOINED, room // _SHARE)
     cutter, waiting = BoxCutter(layout, largest), iter(selections)
 
     def alone(selection: Selection) -> Slab:
@@ -86,8 +91,8 @@ def slabs_of(
     while selection is not None:
         first, keys, axis = alone(selection), 1, -1
         is_thin = first.box_count >= _MANY_BOXES and first.nbytes < _THIN * first.box_count
-        room = most // first.nbytes if is_thin and not decoder.is_needed else 1
-        while (selection := next(waiting, None)) is not None and keys < room:
+        together = most // first.nbytes if is_thin and not decoder.is_needed else 1
+        while (selection := next(waiting, None)) is not None and keys < together:
             moved = _axis_moved(layout, first.selection, selection, keys)
             if moved is None or axis not in (-1, moved):
                 break

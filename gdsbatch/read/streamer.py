@@ -11,7 +11,7 @@ from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import Selection
 from gdsbatch.read.counts import Counts, Tally
 from gdsbatch.read.decoder import decoder_of
-from gdsbatch.read.fetcher import LARGE_BUFFER, Fetcher, finish, staging_for
+from gdsbatch.read.fetcher import Fetcher, finish, staging_for
 from gdsbatch.read.gather import Gatherer
 from gdsbatch.read.slab import Slab
 from gdsbatch.read.window import Window, windows_of
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # Each staging buffer has one thread, and decoding on the host needs many threads.
 _DECODING_THREADS = 16
+_LARGE_STAGING_SHARE = 4
 # One thread reads this much from memory in less time than handing it to others would take.
 _SMALL_BYTES, _SMALL_LINES = 1 << 20, 256
 
@@ -40,9 +41,7 @@ def _staging(layout: Layout, device: Device, limit: int) -> tuple[int, int]:
         return staging_for(limit, whole, largest=limit)
     if decoder.needs_whole_chunks or (decoder.is_needed and not device.is_gpu):
         return staging_for(limit, whole, _DECODING_THREADS)
-    if device.is_gpu:
-        return staging_for(limit, whole if decoder.is_needed else 0, largest=LARGE_BUFFER)
-    return staging_for(limit)
+    return staging_for(limit, whole if decoder.is_needed else 0)
 
 
 def reading_overhead(layout: Layout, device: Device, limit: int) -> int:
@@ -75,16 +74,20 @@ class Streamer:
         self.layout, self.device, self.engine, self.limit = layout, device, engine, limit
         self.room = limit - reading_overhead(layout, device, limit)
         size, count = _staging(layout, device, limit)
-        may_shrink = not decoder_of(layout).is_needed
-        self.fetcher = Fetcher(layout.files, device, engine, size, count, tally, may_shrink)
+        self.fetcher = Fetcher(layout.files, device, engine, size, count, tally)
+        # A buffer that is decoded has a second one to decode into.
+        copies, is_whole = 1 + decoder_of(layout).is_needed, decoder_of(layout).needs_whole_chunks
+        share = 0 if is_whole else self.room // _LARGE_STAGING_SHARE // copies
+        self._large_staging = copies * self.fetcher.add_large_buffers(share)
         is_memory = self.fetcher.pace.is_memory
         self._gatherer = Gatherer.for_layout(layout, device) if is_memory else None
         self._cannot_stall = is_memory and is_in_memory(layout.files[0].path)
         log.info("reading %s, with %d bytes for results", layout.name, self.room)
 
     def windows(self, selections: Iterable[Selection], room: int = 0) -> Iterator[Window]:
-        limits, pace = self.fetcher.limits, self.fetcher.pace
-        return windows_of(self.layout, selections, limits, pace, room or self.room, self._gatherer)
+        fetcher, room = self.fetcher, room or self.room - self._large_staging
+        limits = fetcher.limits, fetcher.large_limits
+        return windows_of(self.layout, selections, *limits, fetcher.pace, room, self._gatherer)
 
     def read_at_once(self, selection: Selection) -> Array | None:
         """Read a small box in this thread, if the storage cannot stall. Otherwise return None."""
@@ -98,7 +101,7 @@ class Streamer:
         self.fetcher.tally.add(Counts(lines.total, 1, nbytes))
         try:
             return gatherer.read(selection, lines)
-        except TransferError:
+        except (TransferError, OSError):
             # The usual route says what is wrong, and where.
             return None
 
@@ -108,7 +111,7 @@ class Streamer:
         """The windows that a streamer of another layout on the same storage would plan."""
         limits = replace(self.fetcher.limits, staging=_staging(layout, self.device, self.limit)[0])
         room = self.limit - reading_overhead(layout, self.device, self.limit)
-        return windows_of(layout, selections, limits, self.fetcher.pace, room)
+        return windows_of(layout, selections, limits, limits, self.fetcher.pace, room)
 
     def unmap(self) -> None:
         """Let go of the file's mapping, which would keep a deleted file's memory."""
@@ -125,12 +128,16 @@ class Streamer:
         flow, sequential = Flow(), ThreadPoolExecutor(1, "gdsbatch-blocks")
         reading: deque[_Reading] = deque()
         upcoming: Window | None = None
-        held = 0
+        held, room = 0, room or self.room - self._large_staging
+        # Fast storage would finish the second window while the third was being planned.
+        ahead = 3 if self.fetcher.pace.is_fast else 2
         try:
             while True:
-                while len(reading) < 2 and (upcoming := upcoming or self._plan_next(windows)):
-                    if reading and held + upcoming.nbytes > (room or self.room):
+                while len(reading) < ahead and (upcoming := upcoming or self._plan_next(windows)):
+                    if reading and held + upcoming.nbytes > room:
                         break
+                    if upcoming.nbytes > room:
+                        self.fetcher.free_idle_staging(large_only=True)
                     reading.append(self._start(upcoming, flow, sequential))
                     held += upcoming.nbytes
                     upcoming = None

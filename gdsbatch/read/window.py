@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
+import numpy as np
+
 from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import Selection
 from gdsbatch.read.blocks import deliver_blocks, likely_requests
@@ -82,9 +84,9 @@ class Window:
         `sequential` has one thread. It runs bitshuffle windows, which can be planned only after
         earlier windows have been read.
         """
-        device, layout = fetcher.device, self.layout
+        device, layout, dtype = fetcher.device, self.layout, self.layout.dtype
         with device.current():
-            arrays = [self._allocate(device, slab) for slab in self.slabs]
+            arrays = [self._allocate(device, slab, dtype) for slab in self.slabs]
             # The pool hands out memory that kernels queued on this stream may still be using.
             allocated = device.mark()
         fetcher.tally.add(
@@ -100,38 +102,46 @@ class Window:
         slabs, targets = zip(*filled, strict=True)
         delivery = Delivery(layout, fetcher, flow, slabs, targets, allocated)
         if framing := decoder_of(layout).framing:
-            return arrays, [sequential.submit(deliver_blocks, delivery, framing)]
+            return arrays, [sequential.submit(deliver_blocks, delivery, framing, self.limits)]
         start = delivery.start_decoding if decoder_of(layout).is_needed else delivery.start_plain
         return arrays, futures + start(self._plan)
 
-    def _allocate(self, device: Device, slab: Slab) -> Array:
+    def _allocate(self, device: Device, slab: Slab, dtype: np.dtype) -> Array:
         layout, shape = self.layout, slab.selection.shape
         if layout.fallback and slab.nbytes:
-            return device.put(layout.fallback.read(slab.selection).astype(layout.dtype, order="C"))
+            return device.put(layout.fallback.read(slab.selection).astype(dtype, order="C"))
         if slab.boxes and slab.boxes.has_holes:
-            return device.xp.full(shape, layout.fill, layout.dtype)
-        return device.xp.empty(shape, layout.dtype)
+            return device.xp.full(shape, layout.fill, dtype)
+        return device.xp.empty(shape, dtype)
 
 
 def windows_of(
     layout: Layout,
     selections: Iterable[Selection],
     limits: Limits,
+    large_limits: Limits,
     pace: Pace,
     room: int,
     gatherer: Gatherer | None = None,
 ) -> Iterator[Window]:
-    """Group selections into windows. Two fit in `room` bytes, unless one key alone is larger."""
+    """Group selections into windows. Two fit in `room` bytes, unless one key alone is larger.
+
+    A window is planned with `large_limits`, unless it takes the room for their staging.
+    """
+
+    def window_of(slabs: list[Slab], before: list[Slab], after: list[Slab]) -> Window:
+        nbytes = sum(slab.nbytes for slab in slabs)
+        own = large_limits if 4 * limits.staging < nbytes <= room else limits
+        return Window(layout, slabs, before, after, own, gatherer)
+
     largest = room // 2
     target, enough = min(_FIRST_WINDOW, largest), pace.costs.size_for(_OVERHEAD)
-    # Joined slabs are of one size, so that each can reuse the memory of an earlier one.
-    joined = min(_FIRST_WINDOW, room // 32)
     slabs: list[Slab] = []
     before: list[Slab] = []
     # `cut` is the last position where the window can end without sharing a chunk with the next.
     nbytes = boxes = cut = 0
     needs_whole_chunks = decoder_of(layout).needs_whole_chunks
-    for slab in slabs_of(layout, selections, limits, joined, gatherer):
+    for slab in slabs_of(layout, selections, limits, room, gatherer):
         if slabs and not (needs_whole_chunks and slab.shares_a_chunk(slabs[-1])):
             cut = len(slabs)
         while slabs and (
@@ -140,20 +150,21 @@ def windows_of(
             or len(slabs) == _MOST_KEYS
         ):
             taken, slabs = slabs[: cut or None], slabs[cut or len(slabs) :]
-            window = Window(layout, taken, before, slabs[:1] or [slab], limits, gatherer)
+            window = window_of(taken, before, slabs[:1] or [slab])
             yield window
             # Grow the window while its transfers are small. For compressed data a larger window
             # also wastes less on estimated lengths.
             if (
                 decoder_of(layout).is_needed
-                or (pace.is_fast and target < _FAST_WINDOW)
                 or window.counts.bytes_read < enough * window.counts.transfers
             ):
                 target = min(target * _GROWTH, largest)
+            elif pace.is_fast and target < _FAST_WINDOW:
+                target = min(2 * target, largest)
             before, cut = taken[-1:], 0
             nbytes, boxes = nbytes - window.nbytes, sum(each.box_count for each in slabs)
         slabs.append(slab)
         nbytes += slab.nbytes
         boxes += slab.box_count
     if slabs:
-        yield Window(layout, slabs, before, [], limits, gatherer)
+        yield window_of(slabs, before, [])

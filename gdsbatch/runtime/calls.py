@@ -20,9 +20,9 @@ llvm = lazy_module("llvmlite.binding")
 
 # The columns of a table. A row names one of the `functions` given to `run`, and has six integer
 # arguments, of which a function may ignore the last ones. It succeeds with a result from LEAST
-# to MOST.
-FUNCTION, ARGUMENTS, LEAST, MOST = 0, 1, 7, 8
-COLUMNS = 9
+# to MOST, and that is kept in RESULT.
+FUNCTION, ARGUMENTS, LEAST, MOST, RESULT = 0, 1, 7, 8, 9
+COLUMNS = 10
 
 _ARGUMENTS = "\n".join(
     f"  %own{n} = extractvalue %Row %row, {n + 1}\n"
@@ -34,7 +34,7 @@ _SOURCE = f"""
 %Row = type [{COLUMNS} x i64]
 %Function = type [7 x i64]
 
-; Make each row's call, until one fails. That row's MOST is replaced by the call's result.
+; Make each row's call, until one fails. Returns the number that succeeded.
 define i64 @run(%Row* %table, i64 %count, %Function* %functions) {{
 start:
   br label %test
@@ -53,17 +53,15 @@ call:
   %callee = inttoptr i64 %address to i32 (i64, i64, i64, i64, i64, i64)*
   %returned = call i32 %callee({", ".join(f"i64 %argument{n}" for n in range(6))})
   %result = sext i32 %returned to i64
+  %result_at = getelementptr %Row, %Row* %table, i64 %n, i64 {RESULT}
+  store i64 %result, i64* %result_at
   %least = extractvalue %Row %row, {LEAST}
   %most = extractvalue %Row %row, {MOST}
   %is_low = icmp slt i64 %result, %least
   %is_high = icmp sgt i64 %result, %most
   %has_failed = or i1 %is_low, %is_high
   %next = add i64 %n, 1
-  br i1 %has_failed, label %failed, label %test
-failed:
-  %most_at = getelementptr %Row, %Row* %table, i64 %n, i64 {MOST}
-  store i64 %result, i64* %most_at
-  br label %done
+  br i1 %has_failed, label %done, label %test
 done:
   ret i64 %n
 }}
@@ -118,7 +116,26 @@ def run(table: np.ndarray, functions: np.ndarray) -> None:
     """
     row = _loop()(table.ctypes.data, len(table), functions.ctypes.data)
     if row < len(table):
-        raise CallFailedError(row, int(table[row, MOST]), ctypes.get_errno())
+        raise CallFailedError(row, int(table[row, RESULT]), ctypes.get_errno())
+
+
+def call_each(name: str, *columns: Any) -> list[int]:
+    """Call a function of the C library for each row of these arguments, and return its results.
+
+    A column is one integer, or a list of integers or of paths. A call that fails gives -1, and
+    does not stop the others: repeat it through `os` to get its error.
+    """
+    count = max(len(column) for column in columns if isinstance(column, list))
+    table, texts = np.zeros((count, COLUMNS), np.int64), []
+    table[:, LEAST], table[:, MOST] = -1, 1 << 31
+    for number, column in enumerate(columns, ARGUMENTS):
+        if isinstance(column, list) and isinstance(column[0], os.PathLike):
+            encoded = [os.fsencode(path) + b"\0" for path in column]
+            texts.append(text := np.frombuffer(b"".join(encoded), np.uint8))
+            column = text.ctypes.data + np.cumsum([0, *map(len, encoded[:-1])])
+        table[:, number] = column
+    run(table, np.array([function(address_in(None, name))]))
+    return table[:, RESULT].tolist()
 
 
 def function(address: int, *added: int) -> tuple[int, ...]:
@@ -130,6 +147,11 @@ def function(address: int, *added: int) -> tuple[int, ...]:
 def address_in(library: str | None, name: str) -> int:
     """The address of a function in a shared library, or for None in the C library."""
     return ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value or 0
+
+
+def is_loaded() -> bool:
+    """Whether the loop has been compiled. A few calls are not worth doing that for."""
+    return bool(_compile.cache_info().currsize)
 
 
 @functools.cache

@@ -46,7 +46,7 @@ class Device:
     @property
     def xp(self) -> Any:
         """The array module: `cupy` on a GPU, otherwise `numpy`."""
-        return load(cupy) if self.is_gpu else np
+        return _cupy() if self.is_gpu else np
 
     def current(self) -> AbstractContextManager[Any]:
         """Make this the calling thread's CUDA device."""
@@ -148,6 +148,11 @@ class Device:
 
 
 CPU = Device()
+
+
+@functools.cache
+def _cupy() -> Any:
+    return load(cupy)
 
 
 @functools.cache

@@ -41,7 +41,7 @@ def _check(returned: int, *unsupported: int) -> None:
 def reserve(path: Path, size: int) -> None:
     """Give a file this size, and allocate its blocks if the file system can without writing."""
     with _opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
-        if not is_in_memory(path):
+        if size and not is_in_memory(path):
             # Not posix_fallocate, which writes every block where the file system cannot reserve.
             returned = libc.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
             _check(returned, errno.EOPNOTSUPP, errno.EINVAL)

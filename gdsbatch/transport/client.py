@@ -109,9 +109,13 @@ class Client:
     def _move(self, paths: Sequence[Path], task: Task) -> None:
         """Do a task in this thread, and word whatever goes wrong."""
         handles: list[Handle] = []
+        spare: dict[int, Handle | None] = {}
         try:
             for file in task.files:
-                handles.append(self.acquire(paths[file]))
+                handles.append(self.acquire(paths[file], spare.pop(file, None)))
+                if len(handles) == 1 and self.write and len(others := set(task.files[1:])) > 1:
+                    opened = self.engine.open_like(handles[0], [paths[each] for each in others])
+                    spare = dict(zip(others, opened, strict=True))
             try:
                 task.move(handles)
             except TransferError as fault:
@@ -131,6 +135,8 @@ class Client:
             for file, handle in zip(task.files, handles, strict=False):
                 self._refused = paths[file] if handle.is_refused else self._refused
                 self.release(paths[file])
+            self.engine.close([handle for handle in spare.values() if handle])
+            self._close_idle(keep=_OPEN_FILES)
 
     def _error(
         self, paths: Sequence[Path], task: Task, number: int, outcome: Exception | int | str
@@ -150,23 +156,22 @@ class Client:
         error.errno = code
         return error
 
-    def acquire(self, path: Path) -> Handle:
-        """The file's handle, which stays open until `release`. No lock is held during any I/O."""
+    def acquire(self, path: Path, fresh: Handle | None = None) -> Handle:
+        """The file's handle, which stays open until `release`. No lock is held during any I/O.
+
+        `fresh` is a handle that has just been opened for it, and is closed if it is not needed.
+        """
         with self._lock:
-            if opened := self._open.get(path):
+            opened = self._open.setdefault(path, _Open(fresh)) if fresh else self._open.get(path)
+            if opened:
                 self._open.move_to_end(path)
                 opened.users += 1
-                return opened.handle
-        self._close_idle(keep=_OPEN_FILES - 1)
-        if path in self._inodes and self._inodes[path] != os.stat(path).st_ino:
-            raise StorageError("the file was replaced after it was opened")
-        handle = self.engine.open(path, self.write, self._aligned)
-        with self._lock:
-            # Another worker may have opened it meanwhile.
-            opened = self._open.setdefault(path, _Open(handle))
-            opened.users += 1
-        if opened.handle is not handle:
-            self.engine.close(handle)
+        if not opened:
+            if path in self._inodes and self._inodes[path] != os.stat(path).st_ino:
+                raise StorageError("the file was replaced after it was opened")
+            return self.acquire(path, self.engine.open(path, self.write, self._aligned))
+        if fresh and opened.handle is not fresh:
+            self.engine.close([fresh])
         return opened.handle
 
     def release(self, path: Path) -> None:
@@ -178,12 +183,13 @@ class Client:
         self._close_idle(keep=0)
 
     def _close_idle(self, keep: int) -> None:
+        if len(self._open) <= keep:
+            return
         with self._lock:
             idle = (path for path, opened in self._open.items() if not opened.users)
             surplus = list(itertools.islice(idle, max(len(self._open) - keep, 0)))
             handles = [self._open.pop(path).handle for path in surplus]
-        for handle in handles:
-            self.engine.close(handle)
+        self.engine.close(handles)
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,7 +10,8 @@ from gdsbatch.toolkit import MIB, Array, Device, cpu_count, lazy_module, round_u
 cufft, scipy_fft = lazy_module("cupy.cuda.cufft"), lazy_module("scipy.fft")
 
 # cuFFT's work area can be as large as what one call transforms.
-_PER_CALL = 96 * MIB
+# But each call costs time of its own, most of all while other threads want the GIL.
+_PER_CALL, _MOST_CALLS = 96 * MIB, 2
 
 
 def fast_length(least: int, multiple: int = 2) -> int:
@@ -23,7 +24,7 @@ def fast_length(least: int, multiple: int = 2) -> int:
 
 def _split(count: int, shape: tuple[int, ...]) -> tuple[int, int]:
     """The number of library calls for `count` transforms, and the transforms in each."""
-    calls = min(math.ceil(count * math.prod(shape) * 8 / _PER_CALL), count)
+    calls = min(math.ceil(count * math.prod(shape) * 8 / _PER_CALL), count, _MOST_CALLS)
     return calls, math.ceil(count / calls)
 
 

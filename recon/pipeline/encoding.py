@@ -65,9 +65,20 @@ class Encoding:
             return slices.astype(self.dtype), counts
 
 
+def _low_tail(values: np.ndarray) -> float:
+    """`np.quantile(values, _TAIL)`, without partitioning millions of values to find a few."""
+    place, values = _TAIL * (values.size - 1), values.reshape(-1, values.shape[-1])
+    count, lows = int(place) + 2, values.min(axis=1)
+    if np.isnan(lows).any():
+        return np.nan
+    # The least values are all in the rows with the least minima.
+    least = np.sort(values[np.argsort(lows)[:count]], axis=None)[:count]
+    return float(np.interp(place, np.arange(len(least)), least))
+
+
 def span_of(samples: list[np.ndarray]) -> tuple[float, float]:
     """A range for these sample slices, in few digits, so that it can be typed again."""
-    ends = np.array([np.quantile(each, [_TAIL, 1 - _TAIL]) for each in samples], float)
+    ends = np.array([(_low_tail(each), -_low_tail(-each)) for each in samples])
     low, high = ends.min(), ends.max()
     room = _WIDENING * max(high - low, 1e-2 * abs(high)) or 1.0
     return float(f"{low - room:.4g}"), float(f"{high + room:.4g}")

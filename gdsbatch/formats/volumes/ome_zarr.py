@@ -19,9 +19,10 @@ from gdsbatch.formats.volumes.base import (
     own_record,
     unless_damaged,
 )
-from gdsbatch.runtime.durable import TEMPORARY, reserve, sync, write_whole
+from gdsbatch.runtime.durable import TEMPORARY, sync, write_whole
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.lazy import lazy_module
+from gdsbatch.runtime.many_files import reserve_all
 from gdsbatch.runtime.sizes import BLOCK, MIB, format_size, round_up
 
 zarr = lazy_module("zarr")
@@ -86,8 +87,7 @@ class OmeZarrFormat(Format):
             folder = path / str(number)
             folder.mkdir()
             write_whole(folder / _METADATA, json.dumps(array.metadata.to_dict()).encode())
-            for each in () if level.is_compressed else level.paths:
-                reserve(each, level.slice_bytes)
+            reserve_all(() if level.is_compressed else level.paths, level.slice_bytes)
             sync(folder)
 
     def places(self, path: Path, volume: Description) -> SliceMap:

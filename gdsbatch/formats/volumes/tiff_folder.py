@@ -16,7 +16,8 @@ from gdsbatch.formats.volumes.base import (
     own_record,
     unless_damaged,
 )
-from gdsbatch.runtime.durable import TEMPORARY, reserve, write_whole
+from gdsbatch.runtime.durable import TEMPORARY, write_whole
+from gdsbatch.runtime.many_files import reserve_all
 from gdsbatch.runtime.sizes import BLOCK, MIB, round_up
 
 RECORD = "gdsbatch.json"
@@ -65,8 +66,7 @@ class TiffFolderFormat(Format):
         path.mkdir()
         # Write the record first: it identifies the other files as this program's.
         self.amend(path, volume)
-        for each in self.places(path, volume).paths:
-            reserve(each, BLOCK + round_up(volume.slice_bytes))
+        reserve_all(self.places(path, volume).paths, BLOCK + round_up(volume.slice_bytes))
 
     def places(self, path: Path, volume: Description) -> SliceMap:
         paths = (path / name for name in slice_names(volume.first_slice, volume.shape[0]))

@@ -59,7 +59,11 @@ class Engine(Protocol):
     def open(self, path: Path, write: bool, aligned: bool) -> Handle:
         """A handle for transfers that are all aligned, or (posix only) of any alignment."""
 
-    def close(self, handle: Handle) -> None: ...
+    def open_like(self, first: Handle, paths: list[Path]) -> list[Handle | None]:
+        """Open more files as `first` was, in less time. None for those that `open` must try."""
+        return [None] * len(paths)
+
+    def close(self, handles: list[Handle]) -> None: ...
 
     def register(self, buffer: Buffer) -> None:
         """Prepare a buffer for DMA. An engine also works, more slowly, with one that is not."""

@@ -115,9 +115,10 @@ class CufileEngine(Engine):
             ) from error
         return handle
 
-    def close(self, handle: Handle) -> None:
-        self._library.handle_deregister(handle.own)
-        os.close(handle.descriptor)
+    def close(self, handles: list[Handle]) -> None:
+        for handle in handles:
+            self._library.handle_deregister(handle.own)
+            os.close(handle.descriptor)
 
     def register(self, buffer: Buffer) -> None:
         self._library.buf_register(buffer.address, buffer.size, 0)

@@ -52,8 +52,9 @@ class KvikioEngine(Engine):
             ) from error
         return Handle(file.fileno(), file)
 
-    def close(self, handle: Handle) -> None:
-        handle.own.close()
+    def close(self, handles: list[Handle]) -> None:
+        for handle in handles:
+            handle.own.close()
 
     def register(self, buffer: Buffer) -> None:
         if buffer.device.is_gpu:

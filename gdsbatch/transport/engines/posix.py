@@ -1,14 +1,16 @@
 """`pread` and `pwrite` from worker threads, through pinned memory for a GPU's buffer.
 
-A task is some transfers of one file, one after another. All of its reads or writes, and the copies
+A task is some transfers, one after another. All of its reads or writes, and the copies
 between the bounce buffer and the GPU, are rows of one table for `calls.run`. So a thread takes the
 GIL once for a task, however many transfers that has.
 """
 
 import ctypes
 import errno
+import fcntl
 import functools
 import itertools
+import math
 import mmap
 import os
 from collections.abc import Sequence
@@ -29,9 +31,10 @@ from gdsbatch.transport.transfers import Handle, Task, TransferError, Transfers
 
 # The functions of a table.
 _IO, _COPY, _SYNCHRONIZE = range(3)
-# A task's cost by the model. The shortest is about what Python spends on one. The longest keeps
-# another flow from waiting long for a worker.
-_SHORTEST_TASK, _LONGEST_TASK, _LONGEST_FAST_TASK = 60e-6, 1.4e-3, 5.7e-3
+# The bounds on a task's cost by the model. The upper keeps another flow from waiting long.
+_SHORTEST_TASK, _LONGEST_TASK = 60e-6, 1.4e-3
+# While every core copies memory, Python runs from cold caches, and several times as slowly.
+_PYTHON_FOR_A_TASK = 0.8e-3
 # On the CPU, up to this many transfers are quicker through `os` than LLVM is to load.
 _FEW = 32
 # Linux lets only one thread at a time `pwrite` to a file in memory, but many fill a mapping of it.
@@ -55,36 +58,60 @@ class PosixEngine(Engine):
             handle.own = _MAPPED
         return handle
 
-    def close(self, handle: Handle) -> None:
-        os.close(handle.descriptor)
+    def open_like(self, first: Handle, paths: list[Path]) -> list[Handle | None]:
+        flags = fcntl.fcntl(first.descriptor, fcntl.F_GETFL) | os.O_CLOEXEC
+        opened = calls.call_each("open64", paths, flags)
+        return [Handle(descriptor) if descriptor >= 0 else None for descriptor in opened]
+
+    def close(self, handles: list[Handle]) -> None:
+        if len(handles) > 2 and calls.is_loaded():
+            calls.call_each("close", [handle.descriptor for handle in handles])
+            return
+        for handle in handles:
+            os.close(handle.descriptor)
 
     def tasks(self, buffer: Buffer, transfers: Transfers, write: bool, pace: Pace) -> list[Task]:
+        is_gpu = buffer.device.is_gpu
+        transfers = transfers.cut_at_multiples(bounces.HALF) if is_gpu else transfers
         seconds = pace.costs.seconds_for(transfers.size)
-        longest = _LONGEST_FAST_TASK if pace.is_memory else _LONGEST_TASK
-        # Reads are spread over the workers. Writes to one file in memory would only queue up.
-        each = longest if write and pace.is_memory else seconds.sum() / pace.depth
-        each = min(max(each, _SHORTEST_TASK), longest)
-        if buffer.device.is_gpu:
-            transfers = transfers.cut_at_multiples(bounces.HALF)
-            seconds = pace.costs.seconds_for(transfers.size)
-        number = (np.cumsum(seconds) - seconds / 2) // each
-        begins = np.ones(len(seconds), bool)
-        begins[1:] = transfers.file[1:] != transfers.file[:-1]
-        if not (write and pace.is_memory and transfers.file.max() > transfers.file.min()):
-            begins[1:] |= number[1:] != number[:-1]
+        begins_file = np.ones(len(seconds), bool)
+        begins_file[1:] = transfers.file[1:] != transfers.file[:-1]
+        begins = _task_starts(seconds, begins_file, pace, write, may_mix=write and is_gpu)
         firsts = np.flatnonzero(begins)
-        if buffer.device.is_gpu:
+        if is_gpu:
             tables = _bounced_tables(transfers, begins, buffer.address, write)
         else:
             tables = np.split(_io_rows(transfers, transfers.staged), firsts[1:])
+        # A task has a handle for each run of its transfers that are of one file.
+        runs = np.flatnonzero(begins | begins_file)
+        files, lengths = transfers.file[runs].tolist(), np.diff(runs, append=len(seconds)).tolist()
+        own_runs = itertools.pairwise([*runs.searchsorted(firsts).tolist(), len(runs)])
         spans = itertools.pairwise([*firsts.tolist(), len(seconds)])
-        costs, files = np.add.reduceat(seconds, firsts).tolist(), transfers.file[firsts].tolist()
-        tasks = []
-        for span, table, cost, file in zip(spans, tables, costs, files, strict=True):
+        costs, tasks = np.add.reduceat(seconds, firsts).tolist(), []
+        for span, (first, stop), table, cost in zip(spans, own_runs, tables, costs, strict=True):
             own = transfers.rows(slice(*span))
-            move = functools.partial(_move, buffer, own, table, write)
-            tasks.append(Task(own, (file,), cost, 1, move))
+            move = functools.partial(_move, buffer, own, table, write, lengths[first:stop])
+            tasks.append(Task(own, files[first:stop], cost, 1, move))
         return tasks
+
+
+def _task_starts(
+    seconds: np.ndarray, begins_file: np.ndarray, pace: Pace, write: bool, may_mix: bool
+) -> np.ndarray:
+    """Which transfers begin a task. Only with `may_mix` does a task have several files."""
+    ends = np.cumsum(seconds)
+    total, middles = float(ends[-1]), ends - seconds / 2
+    if pace.is_memory:
+        # More tasks share the copying among more cores, but Python starts them one at a time.
+        each = total / min(math.ceil(math.sqrt(total / _PYTHON_FOR_A_TASK)), pace.depth)
+        if write and begins_file[1:].any():
+            # Two threads that write to one file in memory would only wait for each other.
+            middles = middles[begins_file][np.cumsum(begins_file) - 1]
+    else:
+        each = min(max(total / pace.depth, _SHORTEST_TASK), _LONGEST_TASK)
+    number = middles // each
+    begins = np.append(True, number[1:] != number[:-1])
+    return begins if may_mix else begins | begins_file
 
 
 def _io_rows(transfers: Transfers, places: np.ndarray) -> np.ndarray:
@@ -133,9 +160,19 @@ def _bounced_tables(
 
 
 def _move(
-    buffer: Buffer, transfers: Transfers, table: np.ndarray, write: bool, handles: Sequence[Handle]
+    buffer: Buffer,
+    transfers: Transfers,
+    table: np.ndarray,
+    write: bool,
+    lengths: list[int],
+    handles: Sequence[Handle],
 ) -> None:
-    (handle,) = handles
+    """Each of `handles` serves the next so many transfers of `lengths`."""
+    handle = handles[0]
+    if len(handles) > 1:
+        descriptors = np.repeat([each.descriptor for each in handles], lengths)
+        table[table[:, FUNCTION] == _IO, ARGUMENTS] = descriptors
+        handle = Handle(0)
     if not buffer.device.is_gpu:
         if len(table) <= _FEW and not handle.own:
             _move_each(buffer, transfers, write, handle)
@@ -183,13 +220,13 @@ def _run(
         return
     io = calls.address_in(None, "pwrite64" if write else "pread64")
     functions = np.array([calls.function(io, handle.descriptor, memory), *others])
-    # Work on a copy, since a task is run again if direct I/O turns out to be refused.
-    rest, ended = table.copy(), 0
+    rest, ended = table, 0
     while True:
         try:
             return calls.run(rest, functions)
         except calls.CallFailedError as failed:
-            rest, ended = rest[failed.row :], ended + failed.row
+            # Change only a copy, since a task is run again if direct I/O is refused.
+            rest, ended = rest[failed.row :].copy(), ended + failed.row
             number = int(np.count_nonzero(table[:ended, FUNCTION] == _IO))
             _continue_after(failed, rest[0], number, int(table[ended, MOST]), write)
 
@@ -232,7 +269,7 @@ def _filled_through_mapping(
             return False
         table, is_write = table.copy(), table[:, FUNCTION] == _IO
         table[is_write, ARGUMENTS] = transfers.offset - start
-        table[is_write, LEAST:] = -(1 << 31), 1 << 31
+        table[is_write, LEAST : MOST + 1] = -(1 << 31), 1 << 31
         fill = calls.function(calls.address_in(None, "memcpy"), address, memory)
         calls.run(table, np.array([fill, *others]))
     return True

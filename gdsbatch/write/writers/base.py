@@ -23,8 +23,8 @@ from gdsbatch.transport.transfers import Transfers
 
 log = logging.getLogger(__name__)
 
-# Enough to keep fast storage busy. Slower storage gets half, so that a job can stop quickly.
-MOST_STAGING = 512 * MIB
+# Enough to keep fast storage busy. Slower storage gets less, so that a job can stop quickly.
+MOST_STAGING = 1024 * MIB
 LEAST_STAGING = 4 * BLOCK
 _SYNC_THREADS = 8
 
@@ -34,8 +34,9 @@ def least_staging(compressed_slice: int = 0) -> int:
     return max(LEAST_STAGING, 2 * (round_up(compressed_slice) + BLOCK))
 
 
-def usable_staging(client: Client, staging: int) -> int:
-    return min(staging, MOST_STAGING if client.pace.is_memory else MOST_STAGING // 2)
+def usable_staging(client: Client, device: Device, staging: int) -> int:
+    is_fast = client.pace.is_memory and device.is_gpu
+    return min(staging, MOST_STAGING if is_fast else MOST_STAGING // 4)
 
 
 class Share(NamedTuple):

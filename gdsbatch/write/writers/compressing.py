@@ -18,6 +18,7 @@ from gdsbatch.formats.volumes.base import SliceMap
 from gdsbatch.runtime.device import CPU, Array, Device, cpu_count, device_of, to_numpy
 from gdsbatch.runtime.durable import draft_of, sync
 from gdsbatch.runtime.errors import StorageError, reported_as
+from gdsbatch.runtime.many_files import replace_all, reserve_all
 from gdsbatch.runtime.sizes import MIB, round_down, round_up
 from gdsbatch.transport.client import Client
 from gdsbatch.transport.engines.base import Buffer
@@ -35,7 +36,7 @@ from gdsbatch.write.writers.base import (
 
 # Threads in addition to one for each core, since each also spends time waiting for the disk.
 _EXTRA_THREADS = 8
-_GPU_BUFFER = 48 * MIB
+_GPU_BUFFER = 192 * MIB
 
 # A function that finishes encoding a buffer's chunks, and gives their places and lengths there.
 _Encoded = Callable[[], tuple[Sequence[int], Sequence[int]]]
@@ -47,7 +48,7 @@ class CompressingWriter(Writer):
     def __init__(self, places: SliceMap, device: Device, staging: int, share: Share | None) -> None:
         client = Client("posix", write=True)
         client.pace = writing_pace(client, places.paths[0].parent, 0)
-        staging = usable_staging(client, staging)
+        staging = usable_staging(client, device, staging)
         if device.is_gpu and blosc.suits_gpu(places.dtype):
             # No slice is split between buffers, nor from its coarser levels.
             self._rooms = [blosc.room_on_gpu(level.slice_bytes) for level in places.levels()]
@@ -98,7 +99,8 @@ class CompressingWriter(Writer):
 
     def _replace(self, paths: list[Path], buffer: Buffer, encoded: _Encoded) -> None:
         places, lengths = encoded()
-        drafts, is_memory = list(map(draft_of, paths)), self._client.pace.is_memory
+        suffix = draft_of(paths[0]).name.removeprefix(paths[0].name)
+        drafts, is_memory = [Path(f"{path}{suffix}") for path in paths], self._client.pace.is_memory
         sizes = np.array(lengths, np.int64)
         # Direct I/O writes whole blocks, and the padding is then cut off.
         transfers = Transfers.of(
@@ -106,14 +108,12 @@ class CompressingWriter(Writer):
         )
         with reported_as(StorageError, f"write {paths[0]}"):
             try:
-                for draft in drafts:
-                    draft.touch(exist_ok=False)
+                reserve_all(drafts, 0)
                 parts = transfers.cut_at_multiples(self.engine.largest)
                 write_or_evict(self._client, buffer, drafts, parts)
                 if not is_memory:
                     list(self._sync_threads.map(_cut_and_sync, drafts, sizes.tolist()))
-                for draft, path in zip(drafts, paths, strict=True):
-                    os.replace(draft, path)
+                replace_all(drafts, paths)
             except BaseException:
                 for draft in drafts:
                     with suppress(OSError):

@@ -31,7 +31,7 @@ from gdsbatch.write.writers.base import (
 )
 
 # A buffer's size, for storage that outruns Python and for other. The extra blocks are for headers.
-_LARGE_BUFFER, _BUFFER = 64 * MIB + 32 * BLOCK, 16 * MIB + 2 * BLOCK
+_LARGE_BUFFER, _BUFFER = 256 * MIB, 16 * MIB + 2 * BLOCK
 
 
 class _FileRange(NamedTuple):
@@ -85,8 +85,8 @@ class PlainWriter(Writer):
         client = Client(lane_name(engine, device, first, write=True), write=True)
         whole = places.shape[0] * (round_up(places.slice_bytes) + 2 * BLOCK)
         client.pace = writing_pace(client, first, whole // len(places.paths))
-        staging = usable_staging(client, staging)
-        largest = _LARGE_BUFFER if client.pace.is_memory else _BUFFER
+        staging = usable_staging(client, device, staging)
+        largest = _LARGE_BUFFER if client.pace.is_memory and device.is_gpu else _BUFFER
         size = min(largest, max(round_down(staging // 4), LEAST_STAGING), whole + BLOCK)
         super().__init__(client, device, size, max(staging // size, 1), share)
         self._places = places

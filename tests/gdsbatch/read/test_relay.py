@@ -1,6 +1,7 @@
 """Reads that kernels ask for: by the CPU twin, by the header compiled for the CPU, and on a GPU."""
 
 import ctypes
+import gc
 import math
 import os
 import shutil
@@ -252,3 +253,29 @@ def test_refusals(file):
             queue.run(lambda _, thread: 1 / thread, (2,), (2,))
     with pytest.raises(InputError, match="closed"):
         queue.run(chase, (1,), (1,))
+
+
+@pytest.mark.parametrize("was_collecting", [False, True])
+def test_a_run_leaves_the_garbage_collector_as_it_was(file, was_collecting):
+    during, frozen = [], gc.get_freeze_count()
+    try:
+        gc.enable() if was_collecting else gc.disable()
+        with gdsbatch.open_queue(file, device="cpu") as queue:
+            queue.run(lambda *_: during.append(gc.isenabled()), (1,), (1,))
+        assert (during, gc.isenabled()) == ([False], was_collecting)
+    finally:
+        gc.enable()
+    # The tests' own objects were frozen when they were collected.
+    assert gc.get_freeze_count() > 0.9 * frozen > 0
+
+
+@pytest.mark.gpu
+def test_an_array_that_is_closed_during_a_run_does_not_stall_the_kernel(file, monkeypatch):
+    other = gdsbatch.open(file, device="cuda", raw_shape=NODES.shape, raw_dtype=NODES.dtype)
+    other[:9]
+    kernels, fetch = Kernels(on_gpu, file, {"device": "cuda"}), serving.fetch_to
+    nodes, statuses = kernels.xp.zeros(1, "i8"), kernels.xp.zeros(1, "i4")
+    with kernels.open(timeout=5) as queue:
+        monkeypatch.setattr(serving, "fetch_to", lambda *given: (other.close(), fetch(*given)))
+        kernels.run(queue, chase, 1, nodes, statuses, 2)
+    assert nodes.tolist() == [NODES[NODES[0] // 8]]

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -68,29 +69,32 @@ def fill(buffer, values):
 @settings(max_examples=25)
 @given(
     rows=st.lists(
-        st.tuples(st.integers(1, 20000), st.sampled_from([0, 0, 5]), st.booleans()),
+        st.tuples(st.integers(1, 20000), st.sampled_from([0, 0, 5]), st.integers(0, 3)),
         min_size=1,
         max_size=19,
     ),
     write=st.booleans(),
+    is_memory=st.booleans(),
     depth=st.sampled_from([1, 3, 48]),
 )
-def test_any_table_moves_its_bytes_and_no_others(tmp_path, buffer, rows, write, depth):
+def test_any_table_moves_its_bytes_and_no_others(tmp_path, buffer, rows, write, is_memory, depth):
     size, gaps, file = np.transpose(rows)
     staged = np.cumsum(size + gaps) - size
     offset = len(BYTES) - staged - size
-    paths, files, memory = [tmp_path / "a", tmp_path / "b"], [BYTES // 2, BYTES // 3], ~BYTES
+    paths, files = [tmp_path / name for name in "abcd"], [BYTES // n for n in range(2, 6)]
+    memory = ~BYTES
     for path, values in zip(paths, files, strict=True):
         values.tofile(path)
     fill(buffer, memory)
     with closing(Client("posix", write=write, aligned=False)) as client:
-        client.pace = pace.Pace(client.pace.costs, depth)
+        client.pace = pace.Pace(client.pace.costs, depth, is_memory=is_memory)
         client.run(buffer, paths, Transfers.of(offset, size, staged, file))
     for number, at, count, start in zip(file, offset, size, staged, strict=True):
         ends = files[number][at : at + count], memory[start : start + count]
         ends[not write][:] = ends[write]
     np.testing.assert_array_equal(to_numpy(buffer.array), memory)
     np.testing.assert_array_equal([np.fromfile(path, np.uint8) for path in paths], files)
+    assert not [each for each in psutil.Process().open_files() if str(tmp_path) in each.path]
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 
 from gdsbatch import to_numpy
 from gdsbatch.runtime.device import choose_device
-from recon.pipeline.encoding import Encoding
+from recon.pipeline.encoding import Encoding, span_of
 from recon.prepare.damage import DamageLog
 
 
@@ -26,3 +26,11 @@ def test_values_are_converted_and_the_lost_ones_counted(device, dtype):
         np.testing.assert_array_equal(encoded[:2], kept.astype(dtype))
     clipped = {} if dtype == "f4" else {"clipped": {"11": 4}}
     assert damage.tallies() == clipped | {"not finite": {"12": 1}}
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 3, 500), (1, 700, 600)])
+def test_the_automatic_range_is_that_of_numpys_quantiles(shape):
+    sample = np.random.default_rng(0).standard_cauchy(shape).astype("f4")
+    low, high = np.quantile(sample.astype(float), [1e-5, 1 - 1e-5])
+    room = 0.05 * max(high - low, 0.01 * abs(high))
+    assert span_of([sample]) == pytest.approx((low - room, high + room), rel=1e-3)
