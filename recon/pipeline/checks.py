@@ -9,6 +9,7 @@ from recon.pipeline.context import Context
 from recon.pipeline.job import Job
 from recon.pipeline.request import JobRequest
 from recon.prepare.plausibility.views import judge_views
+from recon.prepare.ring_stage import warn_of_ring_removal
 from recon.settings.messages import listed
 
 _log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def check_finished(job: Job, context: Context) -> None:
             raise InputChangedError(f"{file.path} changed after it was opened; open it again")
     log = context.damage
     judge_views(log, job.request.selection, context.messages)
+    warn_of_ring_removal(log, job.request.selection, context.messages)
     if len(slices := log.places("not finite")):
         raise InputError(
             f"{log.total('not finite')} values in slices {listed(slices)} are not finite, so "

@@ -13,8 +13,8 @@ from recon.prepare.corrections.beam_hardening import linearise
 from recon.prepare.corrections.flat_field import to_attenuation, to_transmission
 from recon.prepare.corrections.paganin import Paganin, filter_length
 from recon.prepare.corrections.resample import average_rows, roll_margin, unroll
-from recon.prepare.corrections.rings import remove_all, remove_by_sorting, remove_by_wavelet
 from recon.prepare.corrections.zingers import remove_zingers
+from recon.prepare.ring_stage import Report, ring_stage
 from recon.prepare.row_stream import Stage
 from recon.scans.selection import ScanSelection
 
@@ -49,12 +49,13 @@ def up_to_attenuation(
         stages.append(_by_row(to_attenuation))
     elif stages:
         stages = [_by_row(to_transmission), *stages, _by_row(to_attenuation)]
-    if options.rings == "wavelet":
-        stages.append(_by_row(remove_by_wavelet, options.ring_size, scratch=2))
-    elif options.rings == "sorting":
-        stages.append(_by_row(remove_by_sorting, options.ring_size, scratch=4))
-    elif options.rings == "all":
-        stages.append(_by_row(remove_all, options.ring_size, options.ring_snr, scratch=5))
+    return stages
+
+
+def on_attenuation(selection: ScanSelection, center: float, report: Report) -> list[Stage]:
+    """`center` is a binned column, and `report` is told of rows where the sample may be harmed."""
+    options = selection.options
+    stages = [] if options.rings == "none" else [ring_stage(selection, center, report)]
     if options.beam_hardening:
         stages.append(_by_row(linearise, options.beam_hardening, scratch=1))
     return stages

@@ -27,7 +27,10 @@ _CALIBRATING = ("flats", "flats_after", "darks", "flat_value", "dark_value", "zi
 
 
 class Preparation:
-    """The stages of one job. `center` and `taps` are as for `correction_order.straightening`."""
+    """The stages of one job, followed by those in `last`.
+
+    `center` and `taps` are as for `correction_order.straightening`.
+    """
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class Preparation:
         center: float,
         steps: Sequence[Step] = (),
         taps: np.ndarray | None = None,
+        last: Sequence[Stage] = (),
     ) -> None:
         self.selection, self._device = selection, device
         self.calibration: Calibration | None = None
@@ -57,14 +61,18 @@ class Preparation:
         is_attenuation = self._takes_logarithm or not self._is_transmission
         self._corrections = [
             *correction_order.up_to_attenuation(selection, device, early, is_attenuation),
+            *correction_order.on_attenuation(selection, center, self._report),
             *late,
         ]
-        self._straightening = correction_order.straightening(selection, center, taps)
+        self._straightening = [*correction_order.straightening(selection, center, taps), *last]
         self.stages = [*self._corrections, *self._straightening]
 
     @functools.cached_property
     def _measurements(self) -> Measurements:
         return Measurements(self.selection, self._device)
+
+    def _report(self, kind: str, rows: range, amounts: Array) -> None:
+        self._measurements.add_by_row(kind, rows, amounts.astype(np.int32, copy=False))
 
     def _binned_rows(self, rows: range) -> range:
         return widen(rows, total_margin(self.stages), self._extent)
@@ -146,7 +154,7 @@ class Preparation:
             # Later stages work in place, so an array that the step may keep is copied.
             block = part.astype(np.float32, order="C", copy=result is not block)
             mended = repair(block, step.stage == "transmission").sum(axis=0, dtype=np.int32)
-            self._measurements.add_by_row(f"step {step.name}", keep, mended)
+            self._report(f"step {step.name}", keep, mended)
             return block
 
         return Stage(run, int(step.margin), 3)

@@ -1,4 +1,6 @@
-"""Sorting along views and medians across columns, on float32 (rows, columns, views)."""
+"""Sorting along views and filters across columns, on float32 (rows, columns, views)."""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -74,3 +76,41 @@ def median_across(lines: Array, size: int) -> Array:
         groups = rows * blocks_for(views, stripes_cpu.LANES)
         in_threads(stripes_cpu.median, groups, lines, out, size)
     return out
+
+
+def median_of_lines(lines: Array) -> Array:
+    """The median along the last axis, which is kept. Of two middle values it is the upper."""
+    ordered = lines.copy(order="C")
+    sort_views(ordered)
+    return ordered[:, :, lines.shape[2] // 2, None].copy()
+
+
+def median_of_rows(values: Array) -> Array:
+    """The median over the columns, whose axis is kept."""
+    return median_of_lines(values.transpose(0, 2, 1)).transpose(0, 2, 1)
+
+
+def around(values: Array, reach: int, combine: Callable[..., Array]) -> Array:
+    """Combine each column with those within `reach`, by a function such as `add` or `maximum`."""
+    result = values.copy()
+    for shift in range(1, reach + 1):
+        combine(result[:, shift:], values[:, :-shift], out=result[:, shift:])
+        combine(result[:, :-shift], values[:, shift:], out=result[:, :-shift])
+    return result
+
+
+def either_side(values: Array, distance: int) -> tuple[Array, Array]:
+    """The values that lie `distance` columns to the left and to the right. The edges repeat."""
+    xp, columns = device_of(values).xp, values.shape[1]
+    padded = xp.pad(values, ((0, 0), (distance, distance), (0, 0)), mode="edge")
+    return padded[:, :columns], padded[:, 2 * distance :]
+
+
+def bends(values: Array, step: int = 1) -> Array:
+    """The second difference over `step` columns. It is 0 near the edges."""
+    result = device_of(values).xp.zeros_like(values)
+    inner = result[:, step:-step]
+    for part in (values[:, : -2 * step], values[:, 2 * step :]):
+        inner += part
+        inner -= values[:, step:-step]
+    return result

@@ -1,10 +1,8 @@
-"""Rings, zingers, phase retrieval, drifting flats and beam hardening."""
+"""Zingers, phase retrieval, drifting flats and beam hardening."""
 
 import numpy as np
 import pytest
-import tifffile
-from scipy import ndimage, special
-from scipy.optimize import curve_fit
+from scipy import ndimage
 
 import recon
 from gdsbatch import InputError, to_numpy
@@ -13,11 +11,10 @@ from gdsbatch.runtime.sizes import parse_size
 from recon import Step
 from recon.prepare.corrections.ranks import median_across, sort_views, unsort_views
 from tests.commands import limit_named_by, refusal
-from tests.truth import counts_scan, grid, half_turn, image, relative_error, sinogram, write_scan
+from tests.truth import counts_scan, grid, half_turn, relative_error, sinogram, write_scan
 
 pytestmark = pytest.mark.filterwarnings("ignore:the detector's edges")
-ANGLES, WIDTH = half_turn(450), 301
-OFF_CENTRE = ((0.15, 0.1, 0.6, 0.5, 15, 1.0), (0.3, 0.2, 0.2, 0.15, 50, 0.8))
+ANGLES = half_turn(450)
 PHASE = {"phase": "paganin", "energy": 25, "pixel_size": "1.3um", "propagation_distance": 100}
 
 
@@ -52,91 +49,6 @@ def test_sorts_and_medians_equal_numpys_and_scipys(device, shape):
     np.testing.assert_array_equal(to_numpy(lines), np.sort(values))
     unsort_views(lines, order, restored)
     np.testing.assert_array_equal(to_numpy(restored), values)
-
-
-@pytest.fixture(scope="module")
-def noisy():
-    clean = sinogram(ANGLES, WIDTH, ellipses=OFF_CENTRE)
-    return -np.log(np.random.default_rng(0).poisson(2e4 * np.exp(-clean)) / 2e4).astype("f4")
-
-
-def striped(rows, kinds):
-    rows, random = rows.copy(), np.random.default_rng(1)
-    if "full" in kinds:
-        rows[:, random.choice(WIDTH, 25, replace=False)] += random.normal(0, 0.03, 25)
-    if "wide" in kinds:
-        rows[:, 190:202] += 0.05
-    if "partial" in kinds:
-        for column, first in zip(
-            random.choice(WIDTH, 12), random.integers(0, 270, 12), strict=True
-        ):
-            rows[first : first + 180, column] += random.choice([-0.06, 0.06])
-    if "dead" in kinds:
-        rows[:, [110, 111, 112, 170, 231]] = [0.2, 0.2, 0.2, 1.5, 0]
-    return rows
-
-
-@pytest.mark.parametrize(
-    ("method", "kinds", "least"),
-    [
-        *(("all", kind, 0.8) for kind in ("full", "wide", "partial", "dead", "full partial dead")),
-        ("sorting", "full partial", 0.5),
-        ("wavelet", "full", 0.5),
-    ],
-)
-def test_rings_are_removed(noisy, device, method, kinds, least):
-    clean, before, after = (
-        recon.fbp(rows, ANGLES, center=150, rings=rings, device=device)
-        for rows, rings in ((noisy, None), *((striped(noisy, kinds), r) for r in (None, method)))
-    )
-    assert 1 - ((after - clean) ** 2).sum() / ((before - clean) ** 2).sum() > least
-
-
-@pytest.mark.parametrize("method", ["sorting", "all", "wavelet"])
-def test_ring_removal_keeps_values_and_edges(device, method):
-    ellipses = ((0.35, 0.2, 0.3, 0.3, 0, 1.0), (-0.3, -0.4, 0.15, 0.12, 30, 2.0))
-    rows = sinogram(ANGLES, WIDTH, ellipses=ellipses)
-    rows += np.random.default_rng(0).normal(0, 0.007, rows.shape)
-    truth, (x, y) = image(WIDTH, ellipses=ellipses) * WIDTH / 2, grid(WIDTH)
-    distance = np.hypot(x - 0.35 * WIDTH / 2, y - 0.2 * WIDTH / 2) - 0.3 * WIDTH / 2
-    near, widths = np.abs(distance) < 6, []
-    for rings in (None, method):
-        found = recon.fbp(rows, ANGLES, center=150, rings=rings, device=device) * WIDTH / 2
-        edge = lambda d, width, top: top * special.erfc(d / width) / 2  # noqa: E731
-        widths.append(curve_fit(edge, distance[near], found[near], (1, 1))[0][0])
-    for value in (1, 2):
-        inside = ndimage.binary_erosion(np.isclose(truth, value), iterations=4)
-        assert found[inside].mean() == pytest.approx(value, rel=0.01)
-    assert widths[1] < 1.1 * widths[0]
-
-
-def test_sorting_is_the_papers(noisy, device):
-    order = np.argsort(noisy, axis=0, kind="stable")
-    smooth, expected = ndimage.median_filter(np.sort(noisy, axis=0), (1, 11)), 0 * noisy
-    np.put_along_axis(expected, order, smooth, axis=0)
-    scan = recon.Scan(noisy[:, None], ANGLES, values="attenuation")
-    found = corrected(scan, rings="sorting", ring_size=11, device=device)
-    np.testing.assert_array_equal(found[:, 0], expected)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_neutron_sinograms_stripes_go(data, device):
-    path = data / "neutron-sinogram/sinogram_360_neutron_image.tif"
-    options = {"axes": "views,columns", "angles": "0:360", "endpoint": True, "air_columns": "0:30"}
-    scan = recon.open_scan(path, **options)
-    assert (scan.views, scan.columns) == tifffile.imread(path).shape == (459, 503)
-    assert recon.find_center(scan, device=device) == pytest.approx(244.9, abs=0.5)
-    before, after = (corrected(scan, rings=r, device=device)[:, 0] for r in (None, "all"))
-
-    def off_median(rows):
-        return ((rows.mean(axis=0) - ndimage.median_filter(rows.mean(axis=0), 21)) ** 2).sum()
-
-    # The method's last step aims at the first measure, so the second checks the partial stripes.
-    def in_parts(rows):
-        return (np.diff(rows[:450].reshape(5, 90, -1).mean(axis=1), 2) ** 2).sum()
-
-    assert off_median(after) < 0.05 * off_median(before)
-    assert in_parts(after) < 0.25 * in_parts(before)
 
 
 @pytest.mark.gpu_quick
