@@ -35,8 +35,9 @@ class Calibration:
     gains: Array
     positions: np.ndarray
     usable: UsableFrames
-    # For each row, the pixels that have no usable flat.
+    # For each row, the pixels that have no usable flat; on the host, and on the device.
     unusable: np.ndarray
+    expected: Array
     special: SpecialCounts
 
     def lighting(self, selection: ScanSelection) -> np.ndarray:
@@ -48,7 +49,8 @@ class Calibration:
 
     def flat_field(self, lighting: Array, rows: range) -> FlatField:
         """What corrects these rows of the file, in the views that `lighting` is for."""
-        return FlatField(self.dark, self.gains, self.rows.index(rows.start), lighting, self.special)
+        first = self.rows.index(rows.start)
+        return FlatField(self.dark, self.gains, self.expected, first, lighting, self.special)
 
 
 def calibrate(
@@ -91,7 +93,10 @@ def calibrate(
     put, unusable = loader.device.put, np.isnan(found.gains[0]).sum(axis=1)
     special = _special_counts(selection, has_flat=bool(lit) or options.flat_value is not None)
     positions = np.array(list(lit) or [0.0])
-    return Calibration(rows, put(dark), put(found.gains), positions, usable, unusable, special)
+    expected = put(unusable.astype(np.int32))
+    return Calibration(
+        rows, put(dark), put(found.gains), positions, usable, unusable, expected, special
+    )
 
 
 def _special_counts(selection: ScanSelection, has_flat: bool) -> SpecialCounts:

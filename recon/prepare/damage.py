@@ -16,7 +16,9 @@ class DamageLog:
     def __init__(self) -> None:
         # For each kind, an array that is indexed by place, with NaN where nothing was noted.
         self._amounts: dict[str, np.ndarray] = {}
-        self._lock = threading.Lock()
+        # The `tallies` of the kinds that have not changed since they were last asked for.
+        self._tallies: dict[str, dict[str, float]] = {}
+        self._lock = threading.RLock()
 
     def note(self, kind: str, places: Iterable[int], numbers: np.ndarray) -> None:
         """Keep those of the numbers that are not zero."""
@@ -32,6 +34,7 @@ class DamageLog:
                 own = np.concatenate([own, np.full(2 * needed - len(own), np.nan)])
             np.fmax.at(own, places, numbers.astype(float))
             self._amounts[kind] = own
+            self._tallies.pop(kind, None)
 
     def merge(self, tallies: Tallies) -> None:
         for kind, numbers in tallies.items():
@@ -42,11 +45,11 @@ class DamageLog:
             return list(self._amounts)
 
     def tallies(self) -> Tallies:
-        found = {kind: self._noted(kind) for kind in self.kinds()}
-        return {
-            kind: dict(zip(map(str, places.tolist()), amounts.tolist(), strict=True))
-            for kind, (places, amounts) in found.items()
-        }
+        with self._lock:
+            for kind in self._amounts.keys() - self._tallies.keys():
+                places, amounts = (each.tolist() for each in self._noted(kind))
+                self._tallies[kind] = dict(zip(map(str, places), amounts, strict=True))
+            return {kind: self._tallies[kind] for kind in self._amounts}
 
     def places(self, kind: str) -> np.ndarray:
         return self._noted(kind)[0]

@@ -11,7 +11,7 @@ from gdsbatch.toolkit import Array, Device
 from recon.prepare import correction_order
 from recon.prepare.calibration import Calibration, UsableFrames, calibrate
 from recon.prepare.corrections.flat_field import normalise_by_air
-from recon.prepare.corrections.repair import normalise, repair
+from recon.prepare.corrections.repair import repair
 from recon.prepare.corrections.resample import bin_pixels
 from recon.prepare.damage import DamageLog
 from recon.prepare.plausibility.measuring import Measurements
@@ -27,10 +27,7 @@ _CALIBRATING = ("flats", "flats_after", "darks", "flat_value", "dark_value", "zi
 
 
 class Preparation:
-    """The stages of one job, followed by those in `last`.
-
-    `center` and `taps` are as for `correction_order.straightening`.
-    """
+    """The stages of one job. `center` and `taps` are as for `correction_order.straightening`."""
 
     def __init__(
         self,
@@ -39,7 +36,6 @@ class Preparation:
         center: float,
         steps: Sequence[Step] = (),
         taps: np.ndarray | None = None,
-        last: Sequence[Stage] = (),
     ) -> None:
         self.selection, self._device = selection, device
         self.calibration: Calibration | None = None
@@ -64,7 +60,7 @@ class Preparation:
             *correction_order.on_attenuation(selection, center, self._report),
             *late,
         ]
-        self._straightening = [*correction_order.straightening(selection, center, taps), *last]
+        self._straightening = correction_order.straightening(selection, center, taps)
         self.stages = [*self._corrections, *self._straightening]
 
     @functools.cached_property
@@ -102,6 +98,7 @@ class Preparation:
     ) -> None:
         """Average the flats and darks, so that `blocks` can yield any of these rows."""
         selection, read = self.selection, self.rows_read(rows)
+        self._measurements.expect_rows(rows)
         if selection.options.values == "counts":
             record = selection.options.record()
             key = read, selection.read_columns, str([record[name] for name in _CALIBRATING])
@@ -109,6 +106,7 @@ class Preparation:
                 key, lambda: calibrate(selection, read, loader, messages, usable)
             )
             self._lighting = self._device.put(self.calibration.lighting(selection))
+            self._measurements.expect_unusable(read, self.calibration.unusable)
 
     def blocks(
         self, read: Callable[[], Array], views: slice, rows: range, length: int
@@ -127,14 +125,14 @@ class Preparation:
         return done if wide == views else map(operator.itemgetter(views), done)
 
     def _correct(self, block: Array, views: slice, rows: range) -> Array:
-        selection, measured = self.selection, self._measurements
-        field = self.calibration and self.calibration.flat_field(self._lighting[views], rows)
-        seen, is_transmission = measured.seen[views], self._is_transmission
-        counts = normalise(block, field, seen, is_transmission, self._takes_logarithm)
-        measured.add_repairs(views, rows, counts)
+        selection, calibration = self.selection, self.calibration
+        field = calibration.flat_field(self._lighting[views], rows) if calibration else None
+        self._measurements.normalise(block, views, rows, field, self._takes_logarithm)
         start = selection.read_columns.start
         if air := selection.air:
-            normalise_by_air(block, slice(air.start - start, air.stop - start), is_transmission)
+            normalise_by_air(
+                block, slice(air.start - start, air.stop - start), self._is_transmission
+            )
         block = block[:, :, selection.columns.start - start : selection.columns.stop - start]
         return self._device.xp.ascontiguousarray(block)
 
@@ -168,5 +166,5 @@ class Preparation:
 
         `open_side` is the edge, 0 or 1, that an offset scan's sample is meant to cross.
         """
-        self._measurements.collect(log, self.calibration, open_side)
+        self._measurements.collect(log, open_side)
         check_not_mixed(log, bool(self.calibration and self.calibration.usable.had_shadows))

@@ -26,7 +26,7 @@ def revisions_of(selection: ScanSelection) -> dict[str, int]:
 def check_not_mixed(log: DamageLog, had_shadows: bool) -> None:
     """Refuse to add to an old job's slices with a correction whose use only the data shows."""
     # Only release 0.1.0 noted this kind.
-    if log.total("has values") and (had_shadows or log.total("at top")):
+    if "has values" in log.kinds() and (had_shadows or log.total("at top")):
         what = "flats that show the sample" if had_shadows else "a detector's marks in the views"
         raise InputError(
             f"an earlier version began this job, and this one corrects the handling of {what}; "

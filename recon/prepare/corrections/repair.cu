@@ -61,8 +61,8 @@ extern "C" __global__ void repair(
 // row `first_row`. With no groups the values are not counts, and are only repaired. `lighting` and
 // `seen` have a row for each view. repair.py describes those, and the other arguments.
 extern "C" __global__ void normalise(
-    float* lines, int* counts, float* seen, const float* __restrict__ dark,
-    const float* __restrict__ gains, const float* __restrict__ lighting, long long rows,
+    float* lines, int* counts, float* seen, int* alarms, const float* __restrict__ dark,
+    const float* __restrict__ gains, const int* expected, const float* lighting, long long rows,
     long long width, long long plane, long long first_row, int groups, float low, float high,
     float blank, float top, float top_above, float wrap_below, float wrap, float wrap_until,
     int take_logarithm) {
@@ -113,6 +113,7 @@ extern "C" __global__ void normalise(
     const int good = columns - count % MARK;
     if (threadIdx.x == 0) {
         counts[blockIdx.x] = count;
+        if (!good || count != (groups ? expected[first_row + blockIdx.x % rows] : 0)) atomicAdd(alarms, 1);
         // `low` is negative for attenuation. Floats that are not negative compare as integers.
         light = !good ? 0 : low < 0 ? expf(-light / good) : light / columns;
         atomicMax((int*)seen, __float_as_int(fminf(light, high)));

@@ -1,6 +1,6 @@
 """Turning counts into transmission, and replacing pixels that hold no measurement."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,8 @@ class FlatField(NamedTuple):
     # (rows, columns), and flat minus dark as (groups of flats, rows, columns).
     dark: Array
     gains: Array
+    # For each row, the pixels whose gain is NaN.
+    expected: Array
     # The row of those at which the block starts.
     first_row: int
     # For each of the block's views: a fractional index into `gains`, and a factor for its exposure.
@@ -47,7 +49,7 @@ class FlatField(NamedTuple):
     special: SpecialCounts
 
 
-def _bounds(is_transmission: bool) -> dict[str, np.float32]:
+def _bounds(is_transmission: bool) -> dict[str, Any]:
     low = _SMALLEST_TRANSMISSION if is_transmission else -_LARGEST
     # Air has a transmission of 1, and an attenuation of 0.
     return {"low": low, "high": _LARGEST, "blank": np.float32(is_transmission)}
@@ -71,29 +73,35 @@ def repair(block: Array, is_transmission: bool) -> Array:
 
 
 def normalise(
-    block: Array, field: FlatField | None, seen: Array, is_transmission: bool, take_logarithm: bool
+    block: Array,
+    field: FlatField | None,
+    seen: Array,
+    alarms: Array,
+    is_transmission: bool,
+    take_logarithm: bool,
 ) -> Array:
     """Apply any flat field, `repair`, and perhaps take the logarithm: in place, and in one launch.
 
     It returns `repair`'s counts, with the number of a detector's marks in their upper 16 bits. It
-    also raises the values of `seen`, which is float32 (views, `SEEN`).
+    also raises the values of `seen`, which is float32 (views, `SEEN`), and changes the one int32 of
+    `alarms` if any row is blank or has more bad pixels than expected.
     """
     device, (views, rows, columns) = device_of(block), block.shape
     counts, bounds = device.xp.empty((views, rows), np.int32), _bounds(is_transmission)
     # With no groups of flats, these arrays are not read.
-    dark, gains, first_row, lighting, special = field or FlatField(
-        seen, device.xp.empty((0, 1, 1), np.float32), 0, seen, SpecialCounts()
+    dark, gains, expected, first_row, lighting, special = field or FlatField(
+        seen, device.xp.empty((0, 1, 1), np.float32), alarms, 0, seen, SpecialCounts()
     )
     if device.is_gpu:
         _NORMALISE.launch(
             (views * rows,), _THREADS, lines=block, counts=counts, seen=seen, dark=dark,
             gains=gains, lighting=lighting, rows=rows, width=columns, plane=dark.size,
             first_row=first_row, groups=len(gains), take_logarithm=take_logarithm,
-            **bounds, **special._asdict(),
+            expected=expected, alarms=alarms, **bounds, **special._asdict(),
         )  # fmt: skip
         return counts
-    flats = dark, gains, first_row, lighting, np.array(special, np.float32)
-    in_threads(repair_cpu.normalise, views, block, counts, seen, *flats, *bounds.values())
+    flats = dark, gains, expected, first_row, lighting, np.array(special, np.float32)
+    in_threads(repair_cpu.normalise, views, block, counts, seen, alarms, *flats, *bounds.values())
     if take_logarithm:
         # NumPy's logarithm is vectorised, and Numba's is not.
         to_attenuation(block)

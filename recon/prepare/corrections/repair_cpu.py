@@ -91,8 +91,10 @@ def normalise(
     block: np.ndarray,
     counts: np.ndarray,
     seen: np.ndarray,
+    alarms: np.ndarray,
     dark: np.ndarray,
     gains: np.ndarray,
+    expected: np.ndarray,
     first_row: int,
     lighting: np.ndarray,
     special: np.ndarray,
@@ -119,6 +121,9 @@ def normalise(
             signal = _signal(line, gain, low, high)
             bad = _repair_line(line, low, high, blank)
             counts[view, row] = bad + marks * _MARK
+            if bad == columns or counts[view, row] != (expected[at] if groups else 0):
+                # Threads may lose each other's additions, but the number still changes.
+                alarms[0] += 1
             if bad < columns:
                 light = np.exp(-signal / (columns - bad)) if low < 0 else signal / columns
                 seen[view, 0] = max(seen[view, 0], min(light, high))

@@ -1,4 +1,4 @@
-"""The shape of the attenuation across the detector, in a few numbers for each row."""
+"""The shape of the attenuation across the detector, in a few numbers for a few rows."""
 
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ from recon.prepare.damage import DamageLog
 
 _SPAN_MEANS = Kernel(__file__, "span_means.cu", "span_means")
 _BINS = 32
-# Rows are judged in bands of this many, since one row alone may be all noise.
-_BAND = 64
+# The rows that are profiled: up to `_BANDS` bands of `BAND`, since one row alone may be all noise.
+BAND, _BANDS = 4, 8
 
 
 class Profile(NamedTuple):
@@ -53,7 +53,17 @@ class Profile(NamedTuple):
         return self.contrast - 5 * self.roughness
 
 
-_KINDS = [f"profile {name}" for name in Profile._fields[:-1]]
+# The fields that are noted for each row. The log has them in turn, row after row.
+_NOTED = len(Profile._fields) - 1
+
+
+def profiled_bands(rows: int) -> list[range]:
+    """The rows to profile on a detector of `rows`, whichever of them a job reads."""
+    if rows <= BAND * _BANDS:
+        return [range(rows)]
+    # Blocks mostly start at multiples of `BAND`, so a band is seldom split.
+    middles = (rows * (2 * n + 1) // (2 * _BANDS) for n in range(_BANDS))
+    return [range(at - at % BAND, min(at - at % BAND + BAND, rows)) for at in middles]
 
 
 def spans_of(columns: int) -> np.ndarray:
@@ -64,16 +74,16 @@ def spans_of(columns: int) -> np.ndarray:
     return np.array([(0, edge), *inner, (columns - edge, columns)], np.int32)
 
 
-def span_means(block: Array, step: int, spans: Array) -> Array:
-    """The mean of each span, in every `step`th view: (those views, rows, spans)."""
-    device, sample = device_of(block), block[::step]
-    views, rows, width = sample.shape
+def span_means(block: Array, step: int, rows: range, spans: Array) -> Array:
+    """The mean of each span, in these rows of every `step`th view: (those views, rows, spans)."""
+    device, sample = device_of(block), block[::step, rows.start : rows.stop]
     if device.is_gpu:
-        means = device.xp.empty((views, rows, len(spans)), np.float32)
-        arrays = {"block": device.xp.ascontiguousarray(block), "spans": spans, "means": means}
+        means = device.xp.empty((len(sample), len(rows), len(spans)), np.float32)
         _SPAN_MEANS.launch(
-            (views * rows,), (len(spans),), rows=rows, width=width, step=step, **arrays
-        )
+            (len(sample) * len(rows),), (len(spans),), block=device.xp.ascontiguousarray(block),
+            spans=spans, means=means, rows=block.shape[1], width=block.shape[2], step=step,
+            first=rows.start, count=len(rows),
+        )  # fmt: skip
         return means
     edges = [sample[:, :, start:stop].sum(axis=2, keepdims=True) for start, stop in spans[[0, -1]]]
     sums = np.concatenate([edges[0], np.add.reduceat(sample, spans[1:-1, 0], axis=2), edges[1]], 2)
@@ -93,8 +103,8 @@ def note_profiles(
     edges, inside = averages[:2][closed], averages[2:4][closed]
     values = edges[0], edges[-1], (inside - edges).mean(axis=0), *averages[4:]
     lasting = _roughness(bins.sum(axis=0)) / is_seen.sum(axis=0)
-    for kind, numbers in zip(_KINDS, (*values, lasting), strict=True):
-        log.measure(kind, rows, numbers.round(5))
+    places = rows * _NOTED + np.arange(_NOTED)[:, None]
+    log.measure("profiles", places.ravel(), np.round([*values, lasting], 5).ravel())
 
 
 def _roughness(bins: np.ndarray) -> np.ndarray:
@@ -103,8 +113,16 @@ def _roughness(bins: np.ndarray) -> np.ndarray:
     return bends[..., bends.shape[-1] // 2]
 
 
-def band_profiles(log: DamageLog) -> list[Profile]:
-    """The mean `Profile` of each band of the rows that were noted."""
-    table = np.array([log.amounts(kind) for kind in _KINDS])
-    bands = np.array_split(table, max(table.shape[1] // _BAND, 1), axis=1)
-    return [Profile._make([*band.mean(axis=1), band.shape[1]]) for band in bands if band.size]
+def band_profiles(log: DamageLog, rows: int) -> list[Profile]:
+    """The mean `Profile` of each of the `profiled_bands`, or failing those, of what was noted."""
+    places = log.places("profiles")
+    table = np.full((rows, _NOTED), np.nan)
+    table.flat[places] = log.amounts("profiles")
+
+    def noted(part: np.ndarray) -> np.ndarray:
+        return part[np.isfinite(part).all(axis=1)]
+
+    bands = [noted(table[band.start : band.stop]) for band in profiled_bands(rows)]
+    if not any(map(len, bands)):
+        bands = [noted(table)]
+    return [Profile._make([*band.mean(axis=0), len(band)]) for band in bands if len(band)]

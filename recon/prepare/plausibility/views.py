@@ -21,7 +21,7 @@ _ABRUPT = 3
 _DRIFT = 1.2
 # An edge is not air if its attenuation is over this fraction of the row's highest.
 _EDGE_FRACTION, _LEAST_EDGE = 0.15, 0.03
-# Air has no logarithm of its logarithm, so more than this fraction of pixels is then repaired.
+# Air has no logarithm of its logarithm, so more than this fraction of a row is then repaired.
 _MUCH_MENDED = 0.02
 
 
@@ -39,10 +39,10 @@ def judge_views(log: DamageLog, selection: ScanSelection, messages: Messages) ->
     # Views that hold only noise also have bad pixels and dense edges, which need no more words.
     if len(dim):
         return
-    bands = band_profiles(log)
+    bands = band_profiles(log, selection.binned_shape[0])
     clearest = max(bands, key=lambda band: band.structure, default=None)
-    lines = len(selection.views) * selection.row_bin * sum(band.rows for band in bands)
-    is_much_mended = log.total("mended") > _MUCH_MENDED * lines * len(selection.read_columns)
+    pixels_of_row = len(selection.views) * len(selection.read_columns)
+    is_much_mended = log.amounts("mended").max(initial=0) > _MUCH_MENDED * pixels_of_row
     if clearest and (cause := _wrong_kind(clearest, selection, is_much_mended)):
         messages.warn(cause)
         return
@@ -168,7 +168,13 @@ def _wrong_air(bands: list[Profile], clearest: Profile, selection: ScanSelection
     lightest = sorted(band.lighter_edge for band in bands)[len(bands) // 2]
     if -lightest > max(math.log(_DRIFT), 0.03 * clearest.contrast) + clearest.edge_doubt:
         return _wrong_level(lightest, selection)
-    thick = [b for b in bands if b.edge > max(_EDGE_FRACTION * b.peak, _LEAST_EDGE) + b.edge_doubt]
+    # Of several bands, the noisiest strays further than one alone.
+    doubts = 1 if len(bands) == 1 else 2
+    thick = [
+        band
+        for band in bands
+        if band.edge > max(_EDGE_FRACTION * band.peak, _LEAST_EDGE) + doubts * band.edge_doubt
+    ]
     if not thick:
         return None
     edge = max(band.edge for band in thick)

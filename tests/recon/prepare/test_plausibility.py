@@ -10,6 +10,7 @@ from recon.pipeline.checks import check_finished
 from recon.pipeline.request import open_request
 from recon.pipeline.resolving import resolve
 from recon.prepare.damage import DamageLog
+from recon.prepare.plausibility.measuring import Measurements
 from recon.prepare.revisions import check_not_mixed, revisions_of
 from recon.scans.selection import select
 from recon.settings.messages import Messages
@@ -184,6 +185,25 @@ def test_what_is_said_does_not_depend_on_the_memory_limit(tmp_path, device, cone
     limit = parse_size(limit_named_by(refused.value))
     cut = recon.reconstruct(scan_of(views), tmp_path / "a.npy", memory_limit=limit, **options)
     assert cut.warnings == whole.warnings
+
+
+def test_a_tall_scan_is_judged_alike_in_any_slabs_and_from_any_slice(tmp_path, device):
+    tall = np.repeat(LIGHT, 25, axis=1)
+    tall[9, 77, 40] = 0
+    scan = recon.Scan(100 * tall.astype("f4"), ANGLES, values="transmission", center=44.5)
+    options = {"device": device, "size": 8, "quiet": True}
+    whole = recon.reconstruct(scan, **options).warnings
+    assert [each.split()[:2] for each in whole] == [["1", "pixels"], ["the", "detector's"]]
+    cut = recon.reconstruct(scan, tmp_path / "a.npy", memory_limit="600KiB", **options)
+    assert cut.warnings == whole
+    only(recon.reconstruct(scan, slices="0:1", **options).warnings, "flat_value=100")
+
+
+def test_a_sound_slab_is_not_looked_at_on_the_host(monkeypatch, device):
+    flats = FLATS.copy()
+    flats[:, 1, 5] = DARK
+    monkeypatch.delattr(Measurements, "_note_repairs")
+    only(run(scan_of(counts(LIGHT), flats), device).warnings, "1 detector pixels")
 
 
 def test_logs_merge_in_any_order_and_count_repeated_work_once():
