@@ -77,7 +77,7 @@ public:
         return wait(ticket);
     }
 
-    // The rest is private in all but name: gdsbatch/relay/board.py fills it in, and describes it.
+    // The rest is private in all but name: gdsbatch/read/relay/board.py fills it in, and describes it.
     static constexpr unsigned TAKEN = 1, TURN = 8;
     struct Request { long long offset, size; void* destination; };
     struct Counters { unsigned tickets, next; volatile unsigned was_full, timed_out; };
