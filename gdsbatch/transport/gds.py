@@ -110,7 +110,7 @@ def dma_calls(device: Device, path: Path, write: bool) -> list[str] | None:
         return json.loads(cached.read_bytes())[direction]
     if cached in _unanswered:
         return None
-    findings = {"device": str(device)} | run_probe(path, str(device))
+    findings: dict[str, Any] = {"device": str(device)} | run_probe(path, str(device))
     remember(path, findings)
     if (calls := findings.get("dma", {}).get(direction)) is None or "timed_out" in findings:
         _unanswered.add(cached)

@@ -133,7 +133,7 @@ class CufileEngine(Engine):
         base, start = _places(buffer, transfers.staged)
         fields = entries["u"]["batch"]
         columns = base, transfers.offset, start, transfers.size
-        for name, column in zip(fields.dtype.names, columns, strict=True):
+        for name, column in zip(fields.dtype.names or (), columns, strict=True):
             fields[name] = column
         move = functools.partial(self._move, buffer, entries, transfers.needed.tolist())
         return batches(transfers, _BATCH, pace, move)

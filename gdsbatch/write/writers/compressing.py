@@ -7,9 +7,10 @@ the same slice, and a mixture of their two encodings would be corrupt.
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ _EXTRA_THREADS = 8
 _GPU_BUFFER = 192 * MIB
 
 # A function that finishes encoding a buffer's chunks, and gives their places and lengths there.
-_Encoded = Callable[[], tuple[Sequence[int], Sequence[int]]]
+_Encoded = Callable[[], tuple[Any, Any]]
 
 
 class CompressingWriter(Writer):
