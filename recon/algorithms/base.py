@@ -9,11 +9,12 @@ from recon.geometry.geometry import Geometry
 
 
 class Sizes(NamedTuple):
-    """The most views and rows in one block, and the most rows that any one slab needs."""
+    """The most views and rows in one block, the most rows that a slab needs, and its slices."""
 
     views: int
     block: int
     band: int
+    slab: int
 
 
 class Algorithm(ABC):
@@ -43,6 +44,11 @@ class Algorithm(ABC):
     @abstractmethod
     def add(self, block: Array, views: slice, rows: range) -> None:
         """Filter a block of attenuation, which may be overwritten."""
+
+    def begin(self, out: Array) -> None:
+        """Make `out` ready for a slab's first group of views."""
+        if not self.geometry.slices_are_rows:
+            out.fill(0)
 
     @abstractmethod
     def project(self, slices: range, views: slice, out: Array) -> None:

@@ -7,6 +7,7 @@ from recon.algorithms.cone import Cone, FastCone
 from recon.algorithms.direct import Direct
 from recon.algorithms.filter import FilterSettings
 from recon.algorithms.fourier import Fourier
+from recon.algorithms.helical import FastHelical, Helical
 from recon.geometry.geometry import Geometry
 
 
@@ -18,7 +19,9 @@ def choose_algorithm(
         return (Direct if name == "direct" else Fourier)(geometry, device, settings)
     if name == "fourier":
         raise InputError(
-            '`algorithm="fourier"` is for parallel beam; cone beam takes auto or direct'
+            '`algorithm="fourier"` is for parallel beam on an untilted circle; cone beam, a tilt '
+            "and a helix take auto or direct"
         )
-    is_fast = name == "auto" and device.is_gpu and FastCone.suits(geometry)
-    return (FastCone if is_fast else Cone)(geometry, device, settings)
+    plain, fast = (Helical, FastHelical) if geometry.helix else (Cone, FastCone)
+    is_fast = name == "auto" and device.is_gpu and fast.suits(geometry)
+    return (fast if is_fast else plain)(geometry, device, settings)

@@ -5,8 +5,8 @@
 // rows are repeated once; beyond that, and beside the detector, values are zero.
 //
 // Layout: `band` is (capacity, views, width), a ring buffer in which detector row r is at
-// r % capacity. It holds the rows `first` to `last`, inclusive. `matrices` is (views, 3, 4).
-// `volume` is (depth, height, breadth), and starts at voxel (x0, y0, z0).
+// r % capacity. It holds the rows `first` to `last`, inclusive. `matrices` is (view_count, 3, 4),
+// for the views from `first_view` on. `volume` is (depth, height, breadth), from voxel (x0, y0, z0).
 // Threads: a thread has DEPTH voxels above each other, a warp 8 x 4 such columns, and a thread block
 // SIDE x SIDE.
 
@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(SIDE * SIDE) back_project(
     const float* __restrict__ band, float* __restrict__ volume, const float4* __restrict__ matrices,
     long long capacity, long long views, long long width, long long first, long long last,
     long long x0, long long y0, long long z0, long long breadth, long long height, long long depth,
-    long long first_view, long long last_view) {
+    long long first_view, long long view_count) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int i = blockIdx.x * SIDE + warp % 2 * 8 + lane % 8;
     const int j = blockIdx.y * SIDE + warp / 2 * 4 + lane / 8, k0 = blockIdx.z * DEPTH;
@@ -28,10 +28,10 @@ extern "C" __global__ void __launch_bounds__(SIDE * SIDE) back_project(
         return (slot < rows ? slot : slot - rows) * views * width;
     };
     float sum[DEPTH] = {};
-    for (int view = first_view; view < last_view; ++view) {
+    for (int view = 0; view < view_count; ++view) {
         const float4 a = matrices[3 * view], b = matrices[3 * view + 1], c = matrices[3 * view + 2];
         const float u0 = a.x * x + a.y * y + a.w, v0 = b.x * x + b.y * y + b.w, w0 = c.x * x + c.y * y + c.w;
-        const float* frame = band + view * width;
+        const float* frame = band + (first_view + view) * width;
 #pragma unroll
         for (int k = 0; k < DEPTH; ++k) {
             const float z = z0 + k0 + k, inverse = __frcp_rn(w0 + c.z * z);

@@ -1,6 +1,6 @@
 // Cone-beam back-projection for views in which a voxel's detector column and its distance from the
-// source do not depend on z, as on a circular path. It computes what cone.cu does, with the filtered
-// values rounded to half precision (11 bits).
+// source do not depend on z, as on a circle, on a helix, or in a tilted parallel beam. It computes what
+// cone.cu and helical.cu do, with the filtered values rounded to half precision (11 bits).
 //
 // Layout: `make_texels` converts the band of detector rows to texels. A texel is four halves: the
 // values of a pixel and of its right neighbour, and the steps from those to the row below. A bilinear
@@ -21,7 +21,7 @@ constexpr int PITCH = 40, FOOT_ROWS = 56, STAGES = 3;
 // Sums are kept in halves over this many views, then added to floats.
 constexpr int HALF_SUM = 8;
 // The texels start this far before the band's first row and column. Their last row is zero, and
-// stands in for every row outside.
+// stands in for every row outside. For a helix, the edge rows are repeated instead.
 constexpr int BORDER = 2;
 // Row positions are fixed-point numbers with 26 fractional bits. The top 10 of those can be used as
 // a half's mantissa without conversion. Read as a subnormal half they give the fraction times 2^-14,
@@ -31,6 +31,10 @@ constexpr unsigned HALF_UNIT = 1 << 15;
 // Row positions are computed in full for a thread's first STRIDE voxels. The others add a rounded
 // offset to those.
 constexpr int STRIDE = 8;
+// The upper bytes of the halves 0/8 to 7/8. Their lower bytes are zero.
+constexpr unsigned long long EIGHTHS = 0x3b3a393836343000;
+// A helix's shares are given at the corners of a tile, in this many layers, STRIDE slices apart.
+constexpr int LAYERS = DEPTH / STRIDE + 1;
 
 // A power of two that brings the largest value under 1, so that scaling adds no rounding error.
 __device__ float scale_for(float largest) {
@@ -45,7 +49,7 @@ constexpr int RUN = 8;
 extern "C" __global__ void make_texels(
     const float* __restrict__ band, uint2* __restrict__ texels, const float* largest,
     long long capacity, long long views, long long width, long long first, long long last,
-    long long first_view, long long rows, long long pitch) {
+    long long first_view, long long rows, long long pitch, int repeats_edges) {
     const int t = blockIdx.x * blockDim.x + threadIdx.x, column = t - BORDER, r0 = blockIdx.y * RUN;
     if (t >= pitch) return;
     const float scale = scale_for(*largest);
@@ -54,7 +58,7 @@ extern "C" __global__ void make_texels(
     for (int n = 0; n <= RUN; ++n) {
         const int row = first - BORDER + r0 + n, slot = min(max(row, int(first)), int(last)) % int(capacity);
         const float* line = band + (slot * views + first_view + blockIdx.z) * width;
-        const bool is_seen = row >= first - 1 && row <= last + 1;
+        const bool is_seen = repeats_edges || (row >= first - 1 && row <= last + 1);
         values[n].x = is_seen && column >= 0 && column < width ? scale * line[column] : 0;
         values[n].y = is_seen && column >= -1 && column + 1 < width ? scale * line[column + 1] : 0;
     }
@@ -115,7 +119,8 @@ __device__ __forceinline__ __half2 as_halves(unsigned bits) { return *(const __h
 __device__ __forceinline__ unsigned tops(unsigned low, unsigned high) { return __byte_perm(low, high, 0x7632); }
 
 // Finds the footprint of the tile whose corner is (x0, y0, z0), from the tile's own corners.
-__device__ View place(const float4* matrix, float x0, float y0, float z0, int top, int rows, int pitch) {
+template <bool IS_HELIX>
+__device__ View place(const float4* matrix, float x0, float y0, float z0, int top, int rows, int pitch, bool has_share) {
     const float4 a = matrix[0], b = matrix[1], c = matrix[2];
     const float u1 = a.x * x0 + a.y * y0 + a.w, v1 = b.x * x0 + b.y * y0 + b.z * z0 + b.w;
     const float w1 = c.x * x0 + c.y * y0 + c.w;
@@ -130,8 +135,9 @@ __device__ View place(const float4* matrix, float x0, float y0, float z0, int to
     // The margin of 0.05 covers rounding. Copies are of two texels, so the corner's column is even.
     float column = 2 * floorf((u_low - 0.05f) / 2), row = floorf(v_low - 0.05f);
     const float columns = floorf(u_high + 0.05f) + 1 - column, lines = floorf(v_high + 0.05f) + 1 - row;
-    const bool misses = nearest > 0 && (column + columns <= -BORDER || column >= pitch - BORDER ||
-                                        row + lines <= top || row >= top + rows);
+    const bool is_beside = column + columns <= -BORDER || column >= pitch - BORDER;
+    const bool is_beyond = !IS_HELIX && (row + lines <= top || row >= top + rows);
+    const bool misses = !has_share || (nearest > 0 && (is_beside || is_beyond));
     // Very near the source, the weight would also overflow a half.
     const bool is_staged = !misses && nearest > 1.0f / 32 && columns <= PITCH && lines <= FOOT_ROWS;
     if (!is_staged) column = row = 0;
@@ -141,11 +147,27 @@ __device__ View place(const float4* matrix, float x0, float y0, float z0, int to
             int(column) + BORDER, int(row) - top, is_staged ? int(columns) : 0, is_staged ? int(lines) : 0};
 }
 
-// `matrices` and `volume` are as in cone.cu. One launch takes at most THREADS views: those in
-// `texels`. Dynamic shared memory holds STAGES footprints, followed by a View for each view.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
+// Turns a view's shares at this tile's corners into each layer's terms in 1, x, y and x y. Returns
+// whether any is above zero.
+__device__ bool load_shares(const float* shares, int view, float4* layers) {
+    const int nx = gridDim.x + 1, ny = gridDim.y + 1, nz = gridDim.z * (LAYERS - 1) + 1;
+    const float* s = shares + (((long long)view * nz + blockIdx.z * (LAYERS - 1)) * ny + blockIdx.y) * nx + blockIdx.x;
+    float total = 0;
+    for (int layer = 0; layer < LAYERS; ++layer, s += ny * nx) {
+        const float a = s[0], b = s[1], c = s[nx], d = s[nx + 1];
+        layers[layer] = make_float4(a, (b - a) / SIDE, (c - a) / SIDE, (a - b - c + d) / (SIDE * SIDE));
+        total += a + b + c + d;
+    }
+    return total > 0;
+}
+
+// `matrices` and `volume` are as in cone.cu, and `shares` as in helical.cu. One launch takes at most
+// THREADS views: those in `texels`. Dynamic shared memory holds STAGES footprints, followed by a View
+// for each view, and for a helix by its layers of shares.
+template <bool IS_HELIX>
+__device__ __forceinline__ void sum_views(
     const uint2* __restrict__ texels, float* __restrict__ volume, const float4* __restrict__ matrices,
-    const float* largest, long long view_count, long long first, long long texel_rows, long long texel_pitch,
+    const float* shares, const float* largest, long long view_count, long long first, long long texel_rows, long long texel_pitch,
     long long x0, long long y0, long long z0, long long breadth, long long height, long long depth) {
     constexpr unsigned ROW_BYTES = PITCH * sizeof(uint2), STAGE_BYTES = FOOT_ROWS * ROW_BYTES;
     extern __shared__ uint4 shared[];
@@ -156,10 +178,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
     const int tile_z = (z0 / DEPTH + blockIdx.z) * DEPTH;
     // Shared memory serves a half-warp at a time, so each is given a compact square of 4 x 4 voxels.
     const float x = warp % 2 * 8 + lane / 16 * 4 + lane % 4, y = warp / 2 * 4 + lane / 4 % 4;
+    float4* layers = (float4*)(placed + views);
+    bool is_seen = false;
     if (threadIdx.x < views) {
-        placed[threadIdx.x] = place(matrices + 3 * threadIdx.x, tile_x, tile_y, tile_z, top, rows, pitch);
+        const bool has_share = !IS_HELIX || load_shares(shares, threadIdx.x, layers + LAYERS * threadIdx.x);
+        const View view = place<IS_HELIX>(matrices + 3 * threadIdx.x, tile_x, tile_y, tile_z, top, rows, pitch, has_share);
+        placed[threadIdx.x] = view, is_seen = view.is_staged || view.is_direct;
     }
-    __syncthreads();
+    if (!__syncthreads_or(is_seen)) return;
+    // Without a helix it is unsigned, so that a negative row also becomes the last row, which is zero.
+    auto clamped = [&](int row) { return IS_HELIX ? min(max(row, 0), rows - 1) : int(min(unsigned(row), unsigned(rows - 1))); };
 
     // An empty asm keeps the compiler from recomputing the address at every use.
     unsigned footprints = __cvta_generic_to_shared(shared);
@@ -170,8 +198,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
     auto fetch = [&](int number, unsigned stage) {
         const int4 foot = *(const int4*)&placed[min(number, views - 1)].column;
         if (number < views && my_row < foot.w) {
-            // Unsigned, so that a negative row is also clamped to the last row, which is zero.
-            const int row = min(unsigned(foot.y + my_row), unsigned(rows - 1)), column = foot.x + my_column;
+            const int row = clamped(foot.y + my_row), column = foot.x + my_column;
             const uint2* source = texels + ((number * rows + row) * pitch + column);
             asm("" : "+l"(source));
 #pragma unroll
@@ -199,10 +226,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
             const float v = fmaf(view.vx, x, fmaf(view.vy, y, view.v1)) * inverse, slope = view.vz * inverse;
             const float whole = floorf(u), weight = inverse * inverse;
             const float right = (u - whole) * weight, left = weight - right;
+            auto share_in = [&](int layer) {
+                const float4 s = layers[LAYERS * number + layer];
+                return fmaf(fmaf(s.w, x, s.z), y, fmaf(s.y, x, s.x));
+            };
             await_oldest_copies();
             fetch(number + STAGES - 1, spent);
             if (view.is_staged) {
                 const __half2 weights = __floats2half2_rn(left, right);
+                // A helix's weights run evenly from those of one layer to those of the next.
+                __half2 lower, upper, rise;
+                if (IS_HELIX) upper = __hmul2(weights, __float2half2_rn(share_in(0)));
                 const unsigned column = footprints + stage + int(whole) * int(sizeof(uint2));
                 // Only 10 fractional bits are used. Adding half of the last one rounds them to nearest.
                 const unsigned at = __float2uint_rn(v * FIXED_ONE) + HALF_UNIT;
@@ -211,6 +245,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
                 for (int k = 0; k < DEPTH; k += 2) {
                     // Two voxels' rows share a word, so that one instruction serves both.
                     const int near = k % STRIDE;
+                    if (IS_HELIX && near == 0) {
+                        lower = upper, upper = __hmul2(weights, __float2half2_rn(share_in(k / STRIDE + 1)));
+                        rise = __hsub2(upper, lower);
+                    }
                     const unsigned ahead = (k - near) * step + HALF_UNIT;
                     const unsigned both = tops(at + near * step, at + (near + 1) * step) + (k == near ? 0 : tops(ahead, ahead));
                     const __half2 fractions = as_halves(both & 0x03ff03ff);
@@ -221,7 +259,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
                         const uint2 texel = load_texel(__dp4a(both & 0xfc00fc00, ROW_BYTES / 4 << (8 + 16 * n), column));
                         const __half2 fraction = n ? __high2half2(fractions) : __low2half2(fractions);
                         const __half2 value = __hfma2(fraction, as_halves(texel.y), as_halves(texel.x));
-                        recent[k + n] = __hfma2(value, weights, recent[k + n]);
+                        const __half2 part = as_halves(0x01000100u * (EIGHTHS >> 8 * (near + n) & 0xff));
+                        const __half2 own = !IS_HELIX ? weights : near + n ? __hfma2(rise, part, lower) : lower;
+                        recent[k + n] = __hfma2(value, own, recent[k + n]);
                     }
                 }
             } else if (view.is_direct && inverse > 0 && whole >= -BORDER && whole < pitch - BORDER) {
@@ -229,9 +269,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
 #pragma unroll
                 for (int k = 0; k < DEPTH; ++k) {
                     const float at = v + k * slope, row = floorf(at), fraction = (at - row) / STEP_GAIN;
-                    const uint2 texel = column[min(unsigned(int(row) - top), unsigned(rows - 1)) * pitch];
+                    const uint2 texel = column[clamped(int(row) - top) * pitch];
                     const float2 here = __half22float2(as_halves(texel.x)), step = __half22float2(as_halves(texel.y));
-                    sum[k] += left * (here.x + fraction * step.x) + right * (here.y + fraction * step.y);
+                    const float part = k % STRIDE / float(STRIDE);
+                    const float share = IS_HELIX ? (1 - part) * share_in(k / STRIDE) + part * share_in(k / STRIDE + 1) : 1;
+                    sum[k] += share * (left * (here.x + fraction * step.x) + right * (here.y + fraction * step.y));
                 }
             }
             spent = stage;
@@ -252,4 +294,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
         // One thread owns the voxel; atomicAdd only avoids waiting for the old value to load.
         if (k >= k_low && k < k_high) atomicAdd(voxel + k * area, unscale * sum[k]);
     }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
+    const uint2* __restrict__ texels, float* __restrict__ volume, const float4* __restrict__ matrices,
+    const float* largest, long long view_count, long long first, long long texel_rows, long long texel_pitch,
+    long long x0, long long y0, long long z0, long long breadth, long long height, long long depth) {
+    sum_views<false>(texels, volume, matrices, nullptr, largest, view_count, first, texel_rows, texel_pitch,
+                     x0, y0, z0, breadth, height, depth);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project_helix(
+    const uint2* __restrict__ texels, float* __restrict__ volume, const float4* __restrict__ matrices,
+    const float* shares, const float* largest, long long view_count, long long first, long long texel_rows,
+    long long texel_pitch, long long x0, long long y0, long long z0, long long breadth, long long height,
+    long long depth) {
+    sum_views<true>(texels, volume, matrices, shares, largest, view_count, first, texel_rows, texel_pitch,
+                    x0, y0, z0, breadth, height, depth);
 }

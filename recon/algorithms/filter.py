@@ -64,12 +64,17 @@ class RowFilter:
         put = self._device.put
         self._weights = put(self._geometry.weights.array().astype(np.float32))
         self._pads = put(np.ascontiguousarray(self._pad_lines().T, np.float32))
-        self._response = put(self.response().astype(np.float32))
+        response = self.response()
+        self._response = put(response.astype(np.complex64 if response.dtype == complex else "f4"))
         self._lines = Workspace(self._device, (rows + 1) // 2 * views, (self.length,))
 
     def _ramp(self) -> np.ndarray:
         lags = np.arange(self.length)
         return np.fft.fft(_ramp_taps(np.minimum(lags, self.length - lags))).real
+
+    def _spectrum(self) -> np.ndarray:
+        """That of the filter itself, without a window."""
+        return self._ramp()
 
     def response(self) -> np.ndarray:
         """What to multiply spectra by, with the output's unit and the transform's scale."""
@@ -77,7 +82,7 @@ class RowFilter:
         lags = np.arange(len(taps)) - len(taps) // 2
         average = np.cos(2 * np.pi * frequency[:, None] * lags) @ taps
         window = WINDOWS[self._settings.window](frequency)
-        return self._ramp() * window * average / (self.length * self._geometry.pixel)
+        return self._spectrum() * window * average / (self.length * self._geometry.pixel)
 
     def _pad_lines(self) -> np.ndarray:
         width = self._geometry.columns
@@ -110,9 +115,29 @@ class RowFilter:
         self._lines.transform(pairs * count)
         return packed
 
-    def filtered(self, block: Array, views: slice) -> Array:
-        """The filtered rows as (pairs, views, columns, 2): row r is [r // 2, :, :, r % 2]."""
+    def filtered_spectra(self, block: Array, views: slice) -> Array:
         lines = self.spectra(block, views)
         lines *= self._response
+        return lines
+
+    def filtered(self, block: Array, views: slice, plus: Array | None = None) -> Array:
+        """The filtered rows as (pairs, views, columns, 2): row r is [r // 2, :, :, r % 2].
+
+        `plus` is another filter's `filtered_spectra`, to add to them.
+        """
+        lines = self.filtered_spectra(block, views)
+        if plus is not None:
+            lines += plus
         self._lines.transform(lines.shape[0] * lines.shape[1], inverse=True)
         return lines.view(np.float32).reshape(*lines.shape, 2)[:, :, : len(self.columns)]
+
+
+class HilbertFilter(RowFilter):
+    """The filter that is the ramp when it follows a derivative. It pads rows with zeros."""
+
+    def __init__(self, geometry: Geometry, device: Device, settings: FilterSettings) -> None:
+        super().__init__(geometry, device, settings._replace(pad=0))
+
+    def _spectrum(self) -> np.ndarray:
+        lags = np.fft.fftfreq(self.length, 1 / self.length).round()
+        return np.fft.fft(lags % 2 / (np.pi**2 * np.where(lags, lags, 1)))

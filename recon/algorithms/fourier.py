@@ -56,7 +56,7 @@ class Fourier(Algorithm):
         geometry, put = self.geometry, self.device.put
         frequency = np.fft.fftfreq(self.filter.length)
         # sinc^2 is the response of the linear interpolation that back-projection would do.
-        shift = np.exp(2j * np.pi * frequency * (geometry.circle.center - self.filter.columns[0]))
+        shift = np.exp(2j * np.pi * frequency * (geometry.orbit.center - self.filter.columns[0]))
         response = self.filter.response() * np.sinc(frequency) ** 2 * shift
         self._response = put(response.astype(np.complex64))
         lines, before = self._lines_by_direction()
@@ -70,7 +70,7 @@ class Fourier(Algorithm):
 
     def _lines_by_direction(self) -> tuple[np.ndarray, np.ndarray]:
         """The views' lines by direction, and how many come before each bin of directions."""
-        angles, size = self.geometry.circle.angles, self.geometry.grid.size
+        angles, size = self.geometry.orbit.angles, self.geometry.grid.size
         # A slice's rows run down, against y.
         direction = np.mod(-angles, np.pi)
         order = np.argsort(direction, kind="stable")
@@ -79,7 +79,11 @@ class Fourier(Algorithm):
         lines["number"] = order
         # With an even size, voxel centres lie half a voxel from whole numbers.
         half = size // 2 - (size - 1) / 2
-        lines["phase"] = 2 * np.pi * half * steps.sum(axis=0) / self.filter.length
+        # A view's shift along its rows is a phase too, so it needs no resampling.
+        shifts = np.broadcast_to(
+            self.geometry.orbit.centers - self.geometry.orbit.center, len(order)
+        )
+        lines["phase"] = 2 * np.pi * (half * steps.sum(axis=0) + shifts[order]) / self.filter.length
         steps *= self._size / self.filter.length
         lines["step_x"], lines["step_y"] = steps
         lines["inverse_x"], lines["inverse_y"] = 1 / np.where(np.abs(steps) < 1e-12, 1e-12, steps)

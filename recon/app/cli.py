@@ -189,7 +189,12 @@ def _checked(parse: Callable[[Any], Any]) -> Callable[..., Any]:
     return check
 
 
-_SIMULATED = ("center_row", "detector_roll", "pixel_size", "source_to_axis", "source_to_detector")
+_SIMULATED = (
+    *("beam", "center_row", "detector_roll", "pixel_size", "source_to_axis", "source_to_detector"),
+    *("axis_tilt", "pitch", "heights", "shifts", "vectors"),
+    *("overwrite", "verbose", "device", "engine"),
+)
+_pixels = _checked(parsing.between(0, 1000))
 _extent = click.IntRange(1, LARGEST_SIZE)
 
 
@@ -204,7 +209,7 @@ _extent = click.IntRange(1, LARGEST_SIZE)
     "--arc",
     callback=_checked(parsing.between(-1e6, 1e6)),
     metavar="DEG",
-    help="[default: 180; 360 for cone beam]",
+    help="[default: 180; 360 for cone beam or a tilt; 1080 for a helix]",
 )
 @click.option(
     "--center",
@@ -221,14 +226,21 @@ _extent = click.IntRange(1, LARGEST_SIZE)
 )
 @click.option("--noise/--no-noise", default=True, help="Draw photon noise.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="The noise's seed.")
-@_flags(*_SIMULATED, "overwrite", "verbose", "device", "engine")
+@click.option(
+    "--jitter", callback=_pixels, metavar="PIXELS", default="0", help="Random shifts, rms."
+)
+@click.option(
+    "--drift",
+    callback=_pixels,
+    metavar="PIXELS",
+    default="0",
+    help="A steady shift, from first view to last.",
+)
+@_flags(*_SIMULATED)
 def simulate(output: Path, **given: Any) -> None:
     """Write a scan of a phantom. Source distances and a pixel size make it cone beam."""
-    own = {name: given.pop(name) for name in ("views", "rows", "columns", "arc", "center")}
-    own |= {name: given.pop(name) for name in ("counts", "noise", "seed")}
-    options = Options(**_parsed(given))
-    geometry = {name: getattr(options, name) for name in _SIMULATED}
-    simulation.simulate_command(output, options, **own, **geometry)
+    own = {name: given.pop(name) for name in [*given] if name not in _SIMULATED}
+    simulation.simulate_command(output, _parsed(given), **own)
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from recon.settings.signatures import takes_options
 
 @entry_point
 @takes_options(values="attenuation")
-def fbp(attenuation: Array, angles: Any, **options: Unpack[FbpKeywords]) -> Array:
+def fbp(attenuation: Array, angles: Any = None, **options: Unpack[FbpKeywords]) -> Array:
     """Filtered back-projection in memory. With a cone beam's three lengths, it is FDK.
 
     Parameters
@@ -31,6 +31,7 @@ def fbp(attenuation: Array, angles: Any, **options: Unpack[FbpKeywords]) -> Arra
         reconstructed there, after the work on the current stream.
     angles
         One for each view, in degrees unless `angle_unit="rad"`; or a range such as "0:180".
+        They are not needed with `vectors`.
 
     Returns
     -------

@@ -1,31 +1,13 @@
 """The path of a scan: where the source and the detector are in each view."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
-
-class Circle(NamedTuple):
-    """A path that turns about the z axis, with an upright detector that passes through the axis."""
-
-    # Radians, one for each view.
-    angles: np.ndarray
-    # The column and the row that the origin projects onto.
-    center: float
-    center_row: float
-    # The distance from the source to the axis, or None for parallel beam.
-    source: float | None
-
-    def path(self) -> "ScanPath":
-        cos, sin, zero = np.cos(self.angles), np.sin(self.angles), np.zeros_like(self.angles)
-        across, ray = np.stack([cos, sin, zero], axis=1), np.stack([-sin, cos, zero], axis=1)
-        down = np.stack([zero, zero, zero + 1], axis=1)
-        corner = -self.center * across - self.center_row * down
-        beam = -self.source * ray if self.source else ray
-        return ScanPath(beam, corner, across, down, is_parallel=not self.source)
+# A term of a matrix that is this small against its neighbours is a rounded zero.
+_ROUNDING = 1e-13
 
 
 @dataclass(frozen=True)
@@ -51,24 +33,49 @@ class ScanPath:
         """
         start = self.corner if self.is_parallel else self.beam
         ray = self.beam if self.is_parallel else self.corner - self.beam
-        # Cross products invert the basis, and unlike a solver they keep its zeros exact.
         inverse = np.cross([self.down, ray, self.across], [ray, self.across, self.down])
         inverse /= (inverse[2] * ray).sum(axis=1, keepdims=True)
+        # Kernels are chosen by which terms are exactly zero.
+        inverse[np.abs(inverse) < _ROUNDING * np.abs(inverse).max(axis=2, keepdims=True)] = 0
         matrices = np.concatenate([inverse, -(inverse * start).sum(axis=2, keepdims=True)], axis=2)
         if self.is_parallel:
             matrices[2] = 0, 0, 0, 1
         return np.ascontiguousarray(matrices.swapaxes(0, 1))
 
-    @cached_property
-    def circle(self) -> Circle | None:
-        """The circle that these vectors describe, if they describe one."""
-        angles = np.arctan2(self.across[:, 1], self.across[:, 0])
-        column, row, _ = self.matrices[0, :, 3].round(9).tolist()
-        source = None if self.is_parallel else math.hypot(*self.beam[0])
-        circle = Circle(angles, column, row, source)
-        return (
-            circle if np.allclose(circle.path()._vectors(), self._vectors(), 1e-9, 1e-7) else None
-        )
+    def landing(self, points: np.ndarray) -> np.ndarray:
+        """The column, row and w of one point, or of one for each view, as (3, views)."""
+        spots = (self.matrices[:, :, :3] * points[..., None, :]).sum(axis=2) + self.matrices[..., 3]
+        spots[:, :2] /= spots[:, 2:]
+        return spots.T
 
-    def _vectors(self) -> np.ndarray:
-        return np.stack([self.beam, self.corner, self.across, self.down])
+    def shifted(self, shifts: np.ndarray) -> "ScanPath":
+        """The path whose images lie this many (columns, rows) further on, as (views, 2)."""
+        moves = shifts[:, :1] * self.across + shifts[:, 1:] * self.down
+        return replace(self, corner=self.corner - moves)
+
+    def unrolled(self, pivot: tuple[float, float], roll: float) -> "ScanPath":
+        """The path once the images are turned back by `roll` radians about (column, row)."""
+        cos, sin = math.cos(roll), math.sin(roll)
+        across, down = cos * self.across + sin * self.down, cos * self.down - sin * self.across
+        corner = self.corner + pivot[0] * (self.across - across) + pivot[1] * (self.down - down)
+        return replace(self, corner=corner, across=across, down=down)
+
+    def binned(self, first_column: int, factor: int, row_factor: int) -> "ScanPath":
+        """The path of a cropped and binned detector, in units of `factor` pixels."""
+        corner = self.corner + (first_column + (factor - 1) / 2) * self.across
+        corner += (row_factor - 1) / 2 * self.down
+        beam = self.beam if self.is_parallel else self.beam / factor
+        return replace(self, beam=beam, corner=corner / factor)
+
+    def with_detector_through(self, points: np.ndarray) -> "ScanPath":
+        """The same rays, with each view's detector moved along them to pass through a point."""
+        if self.is_parallel:
+            return self
+        scale = self.landing(points)[2, :, None]
+        corner = self.beam + scale * (self.corner - self.beam)
+        return replace(self, corner=corner, across=scale * self.across, down=scale * self.down)
+
+    def in_units_of(self, length: float) -> "ScanPath":
+        beam = self.beam if self.is_parallel else self.beam / length
+        corner, across, down = (each / length for each in (self.corner, self.across, self.down))
+        return ScanPath(beam, corner, across, down, self.is_parallel)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recon.geometry.paths import Circle
+from recon.geometry.helix import Helix
+from recon.geometry.orbit import Orbit
 
 # A gap is capped at this many local steps, so that the views at its edges do not streak.
 _MOST_STEPS = 3
@@ -61,36 +62,49 @@ def is_full_turn(angles: np.ndarray) -> bool:
 
 
 class RayWeights:
-    """The weights of a circular scan with a detector of `columns` pixels."""
+    """The weights, before filtering, of an orbit with a detector of `columns` pixels."""
 
-    def __init__(self, circle: Circle, columns: int, is_offset: bool) -> None:
-        self._circle, self._is_offset = circle, is_offset
-        self.fan_angles = np.arctan(
-            (np.arange(columns) - circle.center) / (circle.source or math.inf)
-        )
-        # Opposite parallel views are one view, unless each sees a different half of the sample.
-        self.coverage = coverage(circle.angles, 2 * np.pi if circle.source or is_offset else np.pi)
-        self.is_short_scan = bool(circle.source) and self.coverage.length < _FULL_TURN
-        self.shape = len(circle.angles), columns if is_offset or self.is_short_scan else 1
+    def __init__(self, orbit: Orbit, columns: int, is_offset: bool, helix: Helix | None) -> None:
+        self._orbit, self._columns, self._is_offset, self._helix = orbit, columns, is_offset, helix
+        # Opposite parallel views are one view, unless each sees another half of the sample, or
+        # sees it from above and not below.
+        is_mirrored = not (orbit.source or is_offset or (orbit.tilt and is_full_turn(orbit.angles)))
+        self.coverage = coverage(orbit.angles, np.pi if is_mirrored else 2 * np.pi)
+        self.is_short_scan = bool(orbit.source) and not helix and self.coverage.length < _FULL_TURN
+        self.shape = len(orbit.angles), columns if is_offset or self.is_short_scan else 1
+
+    @property
+    def fan_angles(self) -> np.ndarray:
+        """Each column's angle to the central ray, as (views, columns) or (1, columns)."""
+        orbit = self._orbit
+        sideways = (np.arange(self._columns) - orbit.centers[:, None]) / orbit.scale[0]
+        return np.arctan(sideways / (orbit.source or math.inf))
 
     def array(self) -> np.ndarray:
         """Each ray's arc times its share of its line, as (views, columns) or (views, 1).
 
-        They sum to pi for a column, so that a missing arc does not darken the image.
+        They sum to pi for a column, so that a missing arc does not darken the image. A helix's
+        share also depends on the voxel, and that part is left to the back-projection.
         """
-        arcs, circle = self.coverage.arcs[:, None], self._circle
+        arcs, orbit = self.coverage.arcs[:, None], self._orbit
+        if self._helix:
+            arcs = self._helix.passes.arcs[:, None]
+            if self._is_offset:
+                return arcs * _offset_weights(self._columns, orbit.centers)
+            return arcs if self._helix.has_opposites else arcs / 2
         if self._is_offset:
-            return arcs * (2 * np.pi / arcs.sum()) * _offset_weights(self.shape[1], circle.center)
+            return arcs * (2 * np.pi / arcs.sum()) * _offset_weights(self._columns, orbit.centers)
         if not self.is_short_scan:
             return arcs * (np.pi / arcs.sum())
-        weights = arcs * _parker_weights(circle.angles, self.fan_angles, self.coverage)
+        weights = arcs * _parker_weights(orbit.angles, self.fan_angles, self.coverage)
         return weights * (np.pi / weights.sum(axis=0).mean())
 
 
-def _offset_weights(columns: int, center: float) -> np.ndarray:
+def _offset_weights(columns: int, centers: np.ndarray) -> np.ndarray:
     """Rise from 0 to 1 across the columns that both half turns see (Wang 2002)."""
-    toward_long_side = (np.arange(columns) - center) * (1 if center < (columns - 1) / 2 else -1)
-    overlap = max(min(center, columns - 1 - center), 0.5)
+    side = 1 if centers.mean() < (columns - 1) / 2 else -1
+    toward_long_side = (np.arange(columns) - centers[:, None]) * side
+    overlap = max(min(centers.min(), columns - 1 - centers.max()), 0.5)
     return np.sin(np.pi / 4 * (1 + np.clip(toward_long_side / overlap, -1, 1))) ** 2
 
 

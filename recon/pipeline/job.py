@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from gdsbatch.toolkit import Device
 from recon.algorithms.base import Algorithm
 from recon.algorithms.choice import choose_algorithm
@@ -13,6 +15,7 @@ from recon.pipeline.request import JobRequest
 from recon.prepare.calibration import UsableFrames
 from recon.prepare.damage import DamageLog
 from recon.prepare.preparation import Preparation
+from recon.prepare.unshifted import Unshifted
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,9 @@ class Job:
     request: JobRequest
     # The rotation axis, as a column of the file.
     center: float
+    # That of the prepared views, which are upright, and are moved back by any `row_shifts`.
     geometry: Geometry
+    row_shifts: np.ndarray | None
     encoding: Encoding
     # Which flats and darks are good, if another process has already judged them.
     usable: UsableFrames | None = None
@@ -63,5 +68,11 @@ class Job:
         return choose_algorithm(options.algorithm, self.geometry, device, settings)
 
     def preparation(self, device: Device) -> Preparation:
-        center, taps = self.geometry.circle.center, self.geometry.grid.averaging_taps()
-        return Preparation(self.request.selection, device, center, self.request.steps, taps)
+        request = self.request
+        selection, pivot = request.trajectory.upright(request.selection), request.trajectory.pivot
+        # The column that a roll is undone about.
+        column = self.geometry.orbit.center
+        column += (pivot[0] - self.center) / request.options.bin if pivot else 0
+        shifts = None if self.row_shifts is None else np.outer(self.row_shifts, (0, 1))
+        taps = self.geometry.grid.averaging_taps()
+        return Unshifted(shifts, selection, device, column, request.steps, taps)

@@ -5,7 +5,7 @@ Whatever accumulates on the way, such as warnings and timings, is in its `Contex
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ import numpy as np
 from gdsbatch import InputError
 from gdsbatch.toolkit import Device, choose_device
 from recon.pipeline.context import Clock, Context
-from recon.pipeline.volume_geometry import choose_slices
+from recon.pipeline.volume_geometry import Extent, choose_slices, extent_of
 from recon.prepare.preparation import Preparation
 from recon.prepare.steps import Step
 from recon.scans.loading import FrameLoader
 from recon.scans.selection import ScanSelection, select
+from recon.scans.trajectory import Trajectory, trajectory_of
 from recon.settings.messages import Messages
 from recon.settings.options import Options
 
@@ -26,13 +27,26 @@ from recon.settings.options import Options
 class JobRequest:
     selection: ScanSelection
     steps: tuple[Step, ...]
-    # The slices wanted, and the number of slices in the whole volume.
+    trajectory: Trajectory
+    # The whole volume, and the slices of it that are wanted.
+    extent: Extent
     slices: range
-    all_slices: int
 
     @classmethod
     def of(cls, selection: ScanSelection, steps: Sequence[Step]) -> "JobRequest":
-        return cls(selection, tuple(steps), *choose_slices(selection))
+        trajectory = trajectory_of(selection)
+        if selection.options.vectors is not None:
+            orbit, pixel = (
+                trajectory.orbit,
+                trajectory.pixel if trajectory.is_in_millimetres else None,
+            )
+            selection = replace(selection, angles=orbit.angles, source=orbit.source, pixel=pixel)
+        extent = extent_of(selection, trajectory)
+        return cls(selection, tuple(steps), trajectory, extent, choose_slices(selection, extent))
+
+    @property
+    def all_slices(self) -> int:
+        return self.extent.slices
 
     @property
     def options(self) -> Options:
@@ -41,7 +55,7 @@ class JobRequest:
     @property
     def tables(self) -> dict[str, np.ndarray]:
         """The values of the options that give numbers for each view, but for the angles."""
-        return {}
+        return self.trajectory.tables
 
     @property
     def units(self) -> str:
@@ -67,5 +81,7 @@ def open_request(
     limit = device.memory_limit(selection.options.memory_limit)
     request = JobRequest.of(selection, steps)
     # This checks the corrections' options, so that an error comes before the slow centre search.
-    Preparation(selection, device, 0, steps)
+    Preparation(request.selection, device, 0, steps)
+    for warning in request.trajectory.warnings:
+        messages.warn(warning)
     return request, Context(loader(device, engine, limit), messages, clock)

@@ -15,7 +15,7 @@ from recon.pipeline.planner import refusal_for_memory
 from recon.pipeline.request import JobRequest
 from recon.pipeline.streaming import to_device_array
 from recon.pipeline.volume_geometry import build_geometry
-from recon.prepare.center import limit_to_search, locate_center
+from recon.prepare.center import check_assumed_sense, limit_to_search, locate_center
 from recon.settings.messages import Messages
 
 _log = logging.getLogger(__name__)
@@ -32,8 +32,10 @@ def resolve(
 ) -> Job:
     """`center` and `span` are the choices of an earlier run, which are then not made again."""
     options = request.options
-    center = options.center if center is None else center
-    if center is None:
+    if center is None and options.center is not None:
+        center = options.center
+        check_assumed_sense(request.selection, center, context.loader, context.messages)
+    elif center is None:
         center = automatic_center(request, context)
     job = _job(request, center, context.messages)
     if job.encoding.dtype.kind == "u" and not job.encoding.span:
@@ -50,18 +52,25 @@ def automatic_center(request: JobRequest, context: Context) -> float:
         with device.nvtx_range("finding the centre"):
             center = locate_center(selection, context.loader, context.messages).center
     except InputError:
-        if context.loader.limit >= (needed := limit_to_search(selection, device)):
+        if context.loader.limit >= (needed := limit_to_search(selection, context.loader)):
             raise
-        # An axis at the detector's edge takes the most memory.
-        job = _job(request, selection.columns.start, Messages(show=None))
+        # An axis at the detector's edge takes the most memory, where it is possible at all.
+        quiet, columns = Messages(show=None), selection.columns
+        try:
+            job = _job(request, columns.start, quiet)
+        except InputError:
+            job = _job(request, columns[len(columns) // 2], quiet)
         raise refusal_for_memory(job, context, needed) from None
     device.trim()
     return center
 
 
 def _job(request: JobRequest, center: float, messages: Messages) -> Job:
-    options, geometry = request.options, build_geometry(request.selection, center, messages)
-    return Job(request, center, geometry, Encoding(np.dtype(options.dtype), options.output_range))
+    geometry = build_geometry(
+        request.selection, request.trajectory, request.extent, center, messages
+    )
+    encoding = Encoding(np.dtype(request.options.dtype), request.options.output_range)
+    return Job(request, center, *geometry.levelled(), encoding)
 
 
 def _sampled_span(job: Job, context: Context) -> tuple[float, float]:

@@ -23,17 +23,22 @@ class SlabBuffers:
         self._buffers = deque(device.xp.empty(shape, np.float32) for _ in range(plan.buffers))
         self._deliveries: deque[Future[None]] = deque()
         self._thread = ThreadPoolExecutor(1, "recon-output", device.start_thread)
-        self._is_closing = False
+        self._open, self._is_closing = 0, False
 
     def buffer_for(self, slab: range) -> Array:
-        """The array to compute this slab in, waiting for one if need be."""
-        if len(self._deliveries) == len(self._buffers):
+        """The array to compute this slab in, waiting for one if need be.
+
+        Several slabs may be open at once. They must be finished in the order that they began.
+        """
+        if self._open + len(self._deliveries) == len(self._buffers):
             self._deliveries.popleft().result()
+        self._open += 1
         self._buffers.rotate()
         return self._buffers[0][: len(slab)]
 
     def finished(self, slab: range, values: Array) -> None:
         """The array that `buffer_for` gave now holds the slab."""
+        self._open -= 1
         self._deliveries.append(
             self._thread.submit(self._deliver_slab, slab, values, self._device.mark())
         )

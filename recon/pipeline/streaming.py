@@ -1,36 +1,45 @@
 """Running a plan: reading ahead, computing and writing behind, all at once."""
 
+import functools
 import math
-from collections.abc import Callable
-from contextlib import closing
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 
 from gdsbatch import InputError
 from gdsbatch.toolkit import Array, format_size
-from recon.algorithms.base import Algorithm
 from recon.pipeline.context import Context
 from recon.pipeline.job import Job
 from recon.pipeline.planner import Plan, plan_job
 from recon.pipeline.progress import Advance, no_progress
 from recon.pipeline.slab_buffers import Deliver, SlabBuffers
+from recon.pipeline.spill import SpilledViews
+from recon.pipeline.sweeps import Sweep
 from recon.prepare.preparation import Preparation
 from recon.prepare.row_stream import cut
+
+# Given views, rows and the rows in a block, it yields those blocks of attenuation.
+_Blocks = Callable[[slice, range, int], Iterator[Array]]
 
 
 def run_to(deliver: Deliver, job: Job, plan: Plan, context: Context, advance: Advance) -> None:
     """Call `deliver` in another thread, with slices of the output's type, numbered from 0."""
 
     def encode(first: int, slices: Array) -> None:
-        encoded, clipped = job.encoding.encode(slices)
-        context.damage.note("clipped", range(first, first + len(slices)), clipped)
+        encoded = job.encoding.encode_and_note(first, slices, context.damage)
         deliver(first - job.slices.start, encoded)
 
-    preparation, algorithm = _start(job, plan, context)
-    with closing(SlabBuffers(encode, context.device, job, plan)) as buffers:
-        _run_sweeps(plan, preparation, algorithm, context, advance, buffers.buffer_for, buffers)
-        with context.phase("writing"):
-            buffers.drain()
+    with ExitStack() as reading:
+        sweeper = _Sweeper(
+            job, plan, context, *reading.enter_context(_prepared(job, plan, context))
+        )
+        with closing(SlabBuffers(encode, context.device, job, plan)) as buffers:
+            sweeper.run(advance, buffers.buffer_for, buffers)
+            reading.close()
+            with context.phase("writing"):
+                buffers.drain()
 
 
 def run_in_place(volume: Array, job: Job, plan: Plan, context: Context, advance: Advance) -> None:
@@ -39,7 +48,8 @@ def run_in_place(volume: Array, job: Job, plan: Plan, context: Context, advance:
     def place_of(slab: range) -> Array:
         return volume[slab.start - job.slices.start : slab.stop - job.slices.start]
 
-    _run_sweeps(plan, *_start(job, plan, context), context, advance, place_of)
+    with _prepared(job, plan, context) as source:
+        _Sweeper(job, plan, context, *source).run(advance, place_of)
 
 
 def to_device_array(job: Job, context: Context) -> Array:
@@ -69,59 +79,100 @@ def calibrated(job: Job, context: Context) -> Preparation:
     return preparation
 
 
-def _start(job: Job, plan: Plan, context: Context) -> tuple[Preparation, Algorithm]:
-    """Average the flats first, so that the memory for that is free again before any buffer."""
-    preparation, algorithm = calibrated(job, context), job.algorithm(context.device)
+@contextmanager
+def _prepared(job: Job, plan: Plan, context: Context) -> Iterator[tuple[Preparation, _Blocks]]:
+    """The source of the sweeps' blocks. What it needs only at first is freed before any buffer."""
+    preparation, stack, device = (
+        calibrated(job, context),
+        job.request.selection.projections,
+        context.device,
+    )
     if preparation.calibration and plan.buffers:
-        context.device.trim()
-    algorithm.allocate(plan.sizes)
-    return preparation, algorithm
-
-
-def _run_sweeps(
-    plan: Plan,
-    preparation: Preparation,
-    algorithm: Algorithm,
-    context: Context,
-    advance: Advance,
-    buffer_for: Callable[[range], Array],
-    buffers: SlabBuffers | None = None,
-) -> None:
-    geometry, selection, device = algorithm.geometry, preparation.selection, context.device
-    mask = device.put(geometry.grid.circle_mask()) if selection.options.circle_mask else None
-    is_right = geometry.circle.center > (geometry.columns - 1) / 2
-    open_side = int(is_right) if geometry.is_offset else None
-    stream = context.loader.stream(selection.projections, plan.keys(preparation), plan.read_limit)
+        device.trim()
 
     def read() -> Array:
         with context.phase("reading"):
             return next(stream)
 
-    with closing(stream), context.phase("computing"):
-        for views, rows, slabs in plan.sweeps:
-            blocks = preparation.blocks(read, views, rows, plan.sizes.block)
-            waiting, added = iter(cut(rows, plan.sizes.block)), rows.start
-            for slab in slabs:
-                needed = geometry.needs(slab)
-                while added < needed.rows.stop:
-                    part = next(waiting)
-                    with device.nvtx_range("correcting and filtering"):
-                        algorithm.add(next(blocks), views, part)
-                    added = part.stop
-                if views.start == needed.views.start:
-                    with context.phase("writing"):
-                        out = buffer_for(slab)
-                with device.nvtx_range("back-projecting"):
-                    algorithm.project(slab, views, out)
-                if views.stop == needed.views.stop:
-                    if mask is not None:
-                        out *= mask
-                    if buffers:
-                        # The journal must know of a slab's damage before it records the slab.
-                        preparation.collect_damage(context.damage, open_side)
-                        buffers.finished(slab, out)
-                if buffers:
-                    # Otherwise the GPU's time would be counted as the next wait for a buffer.
-                    device.synchronize()
-                advance(len(slab) * (views.stop - views.start) / len(needed.views))
-        preparation.collect_damage(context.damage, open_side)
+    with closing(context.loader.stream(stack, plan.keys(preparation), plan.read_limit)) as stream:
+        if not plan.spill:
+            yield preparation, functools.partial(preparation.blocks, read)
+            return
+        with context.phase("computing"):
+            blocks = preparation.blocks(read, *plan.spill)
+            spilled = SpilledViews(plan.spill, job.geometry.columns, blocks, device)
+    del blocks
+    device.trim()
+    yield preparation, spilled.blocks
+
+
+class _Sweeper:
+    """Passes each sweep's blocks to the algorithm, and adds them to the sweep's slabs."""
+
+    def __init__(
+        self, job: Job, plan: Plan, context: Context, preparation: Preparation, blocks: _Blocks
+    ) -> None:
+        self._plan, self._context, self._preparation, self._blocks = (
+            plan,
+            context,
+            preparation,
+            blocks,
+        )
+        self._geometry = geometry = job.geometry
+        self._algorithm = job.algorithm(context.device)
+        self._algorithm.allocate(plan.sizes)
+        is_masked, put = job.request.options.circle_mask, context.device.put
+        self._mask = put(geometry.grid.circle_mask()) if is_masked else None
+        is_right = geometry.orbit.center > (geometry.columns - 1) / 2
+        self._open_side = int(is_right) if geometry.is_offset else None
+
+    def run(
+        self,
+        advance: Advance,
+        buffer_for: Callable[[range], Array],
+        buffers: SlabBuffers | None = None,
+    ) -> None:
+        context, sweeps, outs = self._context, self._plan.sweeps, {}
+        visits = Counter(slab for sweep in sweeps for slab in sweep.slabs)
+        with context.phase("computing"):
+            for sweep in sweeps:
+                for number, slab in enumerate(self._ready_slabs(sweep)):
+                    if slab not in outs:
+                        with context.phase("writing"):
+                            outs[slab] = buffer_for(slab)
+                        self._algorithm.begin(outs[slab])
+                    with context.device.nvtx_range("back-projecting"):
+                        self._algorithm.project(slab, sweep.views, outs[slab])
+                    if number < sweep.finished:
+                        self._finish(slab, outs.pop(slab), buffers)
+                    advance(len(slab) / visits[slab])
+            self._preparation.collect_damage(context.damage, self._open_side)
+
+    def _ready_slabs(self, sweep: Sweep) -> Iterator[range]:
+        """Each of the sweep's slabs, once the algorithm has the rows that it needs."""
+        views, rows, slabs, _ = sweep
+        length, group = self._plan.sizes.block, range(views.start, views.stop)
+        blocks, waiting, added = (
+            self._blocks(views, rows, length),
+            iter(cut(rows, length)),
+            rows.start,
+        )
+        for slab in slabs:
+            while added < rows.stop and (
+                slab is slabs[-1] or added < self._geometry.needs(slab, group).rows.stop
+            ):
+                part = next(waiting)
+                with self._context.device.nvtx_range("correcting and filtering"):
+                    self._algorithm.add(next(blocks), views, part)
+                added = part.stop
+            yield slab
+
+    def _finish(self, slab: range, values: Array, buffers: SlabBuffers | None) -> None:
+        if self._mask is not None:
+            values *= self._mask
+        if buffers:
+            # The journal must know of a slab's damage before it records the slab.
+            self._preparation.collect_damage(self._context.damage, self._open_side)
+            buffers.finished(slab, values)
+            # Otherwise the GPU's time would be counted as the next wait for a buffer.
+            self._context.device.synchronize()

@@ -1,6 +1,9 @@
 """From the options and a centre to the slices that are wanted, and to a checked geometry."""
 
+import itertools
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,9 +11,12 @@ from gdsbatch import InputError
 from gdsbatch.toolkit import round_up
 from recon.geometry.geometry import Geometry
 from recon.geometry.grid import Grid
-from recon.geometry.paths import Circle
+from recon.geometry.helix import Helix
+from recon.geometry.orbit import Orbit
 from recon.geometry.weights import coverage, is_full_turn
+from recon.pipeline.helix_extent import check_coverage, seen_slices, unit_of
 from recon.scans.selection import ScanSelection
+from recon.scans.trajectory import Trajectory
 from recon.settings.messages import Messages
 from recon.settings.options import LARGEST_SIZE
 from recon.settings.parsing import within
@@ -20,58 +26,94 @@ _VOXEL_RANGE = 1 / 64, 64
 _ROUNDING = 1e-3
 # A scan that runs this far beyond the arc that it needs was meant to go all the way round.
 _OVER_SCAN = np.radians(15)
+# Below this tilt, opposite views are nearly one view.
+_SMALL_TILT = np.radians(2)
 
 
-def voxel_in_pixels(selection: ScanSelection) -> float:
+class Extent(NamedTuple):
+    """The whole volume along the axis, in binned pixels. It does not depend on the centre."""
+
+    voxel: float
+    # The z at which slice 0 begins, and the number of slices.
+    top: float
+    slices: int
+    helix: Helix | None
+
+
+def extent_of(selection: ScanSelection, trajectory: Trajectory) -> Extent:
+    options, rows, orbit = (
+        selection.options,
+        selection.scan.rows,
+        _binned(selection, trajectory.orbit),
+    )
+    voxel, top = _voxel_in_pixels(selection, trajectory), -(orbit.center_row + 0.5)
+    if not orbit.is_circle and selection.binned_shape[0] < 2:
+        raise InputError("a tilted axis or a helix needs a detector of more than one row")
+    if orbit.heights is not None:
+        helix, voxel = Helix.of(orbit, *selection.binned_shape), voxel / options.bin
+        helix, seen = seen_slices(helix, top, voxel, unit_of(trajectory, options.bin))
+        return Extent(voxel, top + seen.start * voxel, len(seen), helix)
+    total = math.floor(rows / voxel + _ROUNDING) if rows > 1 else 1
+    if not total:
+        raise InputError(f"`voxel_size=` is {voxel:.3g} rows high, but the scan has only {rows}")
+    return Extent(voxel / options.bin, top, total, None)
+
+
+def _binned(selection: ScanSelection, orbit: Orbit) -> Orbit:
+    return orbit.binned(selection.columns.start, selection.options.bin, selection.row_bin)
+
+
+def _voxel_in_pixels(selection: ScanSelection, trajectory: Trajectory) -> float:
     """The voxel's edge in the file's pixels, as seen at the axis."""
     options = selection.options
     if options.voxel_size is None:
         return options.bin
-    if selection.source is None or selection.pixel is None:
+    if selection.source is None:
         raise InputError("`voxel_size=` is for cone beam; for parallel beam, use `bin=`")
-    voxel = options.voxel_size / selection.pixel
+    voxel = options.voxel_size / trajectory.pixel
     if not _VOXEL_RANGE[0] <= voxel / options.bin <= _VOXEL_RANGE[1]:
         raise InputError(
             f"`voxel_size=` is {options.voxel_size:g} mm, but must be within a factor of "
-            f"{_VOXEL_RANGE[1]} of the {selection.pixel * options.bin:g} mm that a pixel sees"
+            f"{_VOXEL_RANGE[1]} of the {trajectory.pixel * options.bin:g} mm that a pixel sees"
         )
     return voxel
 
 
-def choose_slices(selection: ScanSelection) -> tuple[range, int]:
-    """The slices wanted, and the number in the whole volume."""
-    options, rows, voxel = selection.options, selection.scan.rows, voxel_in_pixels(selection)
-    total = math.floor(rows / voxel + _ROUNDING) if rows > 1 else 1
-    if not total:
-        raise InputError(f"`voxel_size=` is {voxel:.3g} rows high, but the scan has only {rows}")
+def choose_slices(selection: ScanSelection, extent: Extent) -> range:
+    options, total = selection.options, extent.slices
     if options.rows is None:
-        return within(options.slices, total, "`slices=`", "slices"), total
+        return within(options.slices, total, "`slices=`", "slices")
     if options.slices is not None:
         raise InputError("give `slices=` or `rows=`, not both")
-    level = within(options.rows, rows, "`rows=`", "rows")
+    if extent.helix:
+        raise InputError("in a helix no slice is level with a row, so give `slices=`, not `rows=`")
+    level = within(options.rows, selection.scan.rows, "`rows=`", "rows")
+    voxel = extent.voxel * options.bin
     first, stop = level.start / voxel + _ROUNDING, level.stop / voxel - _ROUNDING
     slices = range(math.floor(first), min(math.ceil(stop), total))
     if not slices:
         raise InputError(
             f'`rows="{level.start}:{level.stop}"` lie beyond the last of {total} slices'
         )
-    return slices, total
+    return slices
 
 
-def build_geometry(selection: ScanSelection, center: float, messages: Messages) -> Geometry:
-    options, used = selection.options, selection.columns
-    if not used.start - 0.5 <= center <= used.stop - 0.5:
-        raise InputError(
-            f"`center={center:g}` is outside columns {used.start}:{used.stop}; "
-            "it is a column of the file, whatever `columns=` and `bin=` are"
-        )
-    rows, columns = selection.binned_shape
-    axis = (center - used.start + 0.5) / options.bin - 0.5
-    is_aside = abs(axis - (columns - 1) / 2) > columns / 10
+def build_geometry(
+    selection: ScanSelection,
+    trajectory: Trajectory,
+    extent: Extent,
+    center: float,
+    messages: Messages,
+) -> Geometry:
+    options, used, (rows, columns) = selection.options, selection.columns, selection.binned_shape
+    _check_center(center, trajectory, used)
+    orbit = _binned(selection, replace(trajectory.orbit, center=center))
+    binning = used.start, options.bin, selection.row_bin
+    path = trajectory.path.binned(*binning) if trajectory.path else orbit.path()
+    is_aside = abs(orbit.center - (columns - 1) / 2) > columns / 10
     is_offset = _is_offset(selection, is_aside, messages)
-    size = options.size or columns
-    if is_offset and not options.size:
-        size = round_up(math.ceil(2 * max(axis + 0.5, columns - 0.5 - axis)), 64)
+    reach = max(orbit.center + 0.5, columns - 0.5 - orbit.center)
+    size = options.size or (round_up(math.ceil(2 * reach), 64) if is_offset else columns)
     if size > LARGEST_SIZE:
         raise InputError(f"slices of {size} voxels pass the limit of {LARGEST_SIZE}; use `bin=`")
     across, along = options.region or (None, None)
@@ -79,16 +121,37 @@ def build_geometry(selection: ScanSelection, center: float, messages: Messages) 
         within(across, size, "`region=`", "rows of a slice"),
         within(along, size, "`region=`", "columns of a slice"),
     )
-    center_row = (selection.center_row + 0.5) / selection.row_bin - 0.5
-    source = selection.source and selection.source / options.bin
-    path = Circle(selection.angles, axis, center_row, source).path()
-    grid = Grid(size, voxel_in_pixels(selection) / options.bin, -(center_row + 0.5), region)
-    geometry = Geometry(
-        path, grid, rows, columns, is_offset, (selection.pixel or 1.0) * options.bin
-    )
-    _check_source(geometry)
-    _warn_of_missing_arc(geometry, messages)
+    grid = Grid(size, extent.voxel, extent.top, region)
+    helix = extent.helix.offset(reach) if extent.helix and is_offset else extent.helix
+    pixel = trajectory.pixel * options.bin
+    geometry = Geometry(path, grid, rows, columns, orbit, helix, is_offset, pixel)
+    _check_source(geometry, extent.slices)
+    if helix:
+        unit = unit_of(trajectory, options.bin)
+        check_coverage(geometry, choose_slices(selection, extent), unit, messages)
+    else:
+        _warn_of_missing_arc(geometry, messages)
+    if orbit.tilt:
+        _remark_on_tilt(orbit, messages)
     return geometry
+
+
+def _check_center(center: float, trajectory: Trajectory, used: range) -> None:
+    if trajectory.center is not None and abs(center - trajectory.center) > 1e-3:
+        raise InputError(
+            f"`vectors=` put the axis at column {trajectory.center:g}, so leave out `center=`"
+        )
+    if used.start - 0.5 <= center <= used.stop - 0.5:
+        return
+    if trajectory.center is not None:
+        raise InputError(
+            f"`vectors=` put the axis at column {center:g}, "
+            f"outside columns {used.start}:{used.stop}"
+        )
+    raise InputError(
+        f"`center={center:g}` is outside columns {used.start}:{used.stop}; "
+        "it is a column of the file, whatever `columns=` and `bin=` are"
+    )
 
 
 def _is_offset(selection: ScanSelection, is_aside: bool, messages: Messages) -> bool:
@@ -113,10 +176,13 @@ def _is_offset(selection: ScanSelection, is_aside: bool, messages: Messages) -> 
     return False
 
 
-def _check_source(geometry: Geometry) -> None:
-    source, grid, pixel = geometry.circle.source, geometry.grid, geometry.pixel
-    corner = grid.size * grid.voxel / math.sqrt(2)
-    if source and source <= corner:
+def _check_source(geometry: Geometry, slices: int) -> None:
+    source, grid, pixel = geometry.orbit.source, geometry.grid, geometry.pixel
+    corner, sides = grid.size * grid.voxel / math.sqrt(2), (0, grid.size - 1)
+    corners = np.transpose([*itertools.product(sides, sides, (0, slices - 1), [1])])
+    # A view of a helix is used only for the slices that it sees.
+    is_behind = not geometry.helix and (geometry.matrices[:, 2] @ corners).min() <= 0
+    if source and (source <= corner or is_behind):
         raise InputError(
             f"the source would lie inside the volume: `source_to_axis=` is {source * pixel:g} mm, "
             f"and {grid.size} voxels of {grid.voxel * pixel:g} mm reach {corner * pixel:g} mm from "
@@ -127,7 +193,9 @@ def _check_source(geometry: Geometry) -> None:
 def _warn_of_missing_arc(geometry: Geometry, messages: Messages) -> None:
     weights = geometry.weights
     covered, missing = weights.coverage, weights.coverage.missing
-    needed = 2 * np.pi if geometry.is_offset else np.pi + 2 * np.abs(weights.fan_angles).max()
+    needed = np.pi + 2 * np.abs(weights.fan_angles).max()
+    if geometry.is_offset or (geometry.orbit.tilt and is_full_turn(geometry.orbit.angles)):
+        needed = 2 * np.pi
     if weights.is_short_scan:
         messages.note(f"a short scan of {np.degrees(covered.length):.1f} degrees")
         missing += max(needed, covered.length) - 2 * np.pi
@@ -136,4 +204,19 @@ def _warn_of_missing_arc(geometry: Geometry, messages: Messages) -> None:
             f"{np.degrees(missing):.1f} degrees of arc are missing from the "
             f"{np.degrees(needed):.1f} that this scan needs, which streaks the image; "
             "check `angles=`, `angle_unit=` and `views=`"
+        )
+
+
+def _remark_on_tilt(orbit: Orbit, messages: Messages) -> None:
+    if abs(orbit.tilt) <= _SMALL_TILT * 1.0001:
+        return
+    messages.note(
+        f"with the axis tilted by {np.degrees(orbit.tilt):.4g} degrees a cone of frequencies is "
+        f"not measured, so a ball reads {math.cos(orbit.tilt):.3f} of its value, and a plate less"
+    )
+    if not is_full_turn(orbit.angles):
+        messages.warn(
+            "opposite views differ when the axis is tilted, so the scan needs a full turn of 360 "
+            f"degrees, but it covers {np.degrees(coverage(orbit.angles, 2 * np.pi).length):.0f}; "
+            "this distorts the image"
         )

@@ -1,23 +1,21 @@
-"""A scan's rotation axis, from the mean sinogram of a few rows."""
+"""A scan's rotation axis, from a sinogram of a few rows."""
 
-import functools
 import math
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gdsbatch import InputError, to_numpy
-from gdsbatch.toolkit import Device
-from recon.geometry.weights import is_full_turn
+from gdsbatch import InputError
+from recon.geometry.weights import coverage, is_full_turn
+from recon.prepare.center_samples import Sinogram, samples_of
 from recon.prepare.center_search import CenterEstimate, best_match, find_axis
 from recon.prepare.corrections.rings import remove_all
-from recon.prepare.preparation import Preparation
 from recon.prepare.read_limits import least_to_read, limit_to_calibrate, too_little_memory
 from recon.scans.loading import FrameLoader
 from recon.scans.selection import ScanSelection
+from recon.scans.trajectory import trajectory_of
 from recon.settings.messages import Messages
 from recon.settings.options import CORRECTIONS, Options, specs
 
@@ -25,6 +23,8 @@ _SURE = 0.5
 _GOOD = 0.9
 # A column's mean stands out as a stripe by this fraction of the range of the means.
 _STRIPE = 0.02
+# With this arc, enough rays are measured twice to test a sense of rotation that is only assumed.
+_ARC_FOR_SENSE = np.radians(270)
 
 
 def locate_center(
@@ -34,17 +34,30 @@ def locate_center(
     try:
         return _locate(_uncorrected(selection), loader, messages)
     except InputError:
-        if loader.limit < (needed := limit_to_search(selection, loader.device)):
+        if loader.limit < (needed := limit_to_search(selection, loader)):
             raise too_little_memory(selection, loader, needed, "finding the centre of") from None
         raise
 
 
-def limit_to_search(selection: ScanSelection, device: Device) -> int:
+def limit_to_search(selection: ScanSelection, loader: FrameLoader) -> int:
     """A memory limit under which `locate_center` can read."""
-    preparation = Preparation(_uncorrected(selection), device, 0)
-    rows = max(len(preparation.rows_read(rows)) for rows in _samples(selection))
+    selection, device = _uncorrected(selection), loader.device
+    samples = samples_of(selection, trajectory_of(selection).orbit)
+    rows = max(len(each.preparation(selection, loader).rows_read(each.rows)) for each in samples)
     row = least_to_read(selection.projections, device, len(selection.views), selection)
     return max(2 * row, limit_to_calibrate(selection, device, rows))
+
+
+def check_assumed_sense(
+    selection: ScanSelection, center: float, loader: FrameLoader, messages: Messages
+) -> None:
+    """With a given centre, test the sense of rotation only if the scan's files do not state it."""
+    if not selection.scan._source.is_sense_assumed or not _shows_sense(selection):
+        return
+    selection, trajectory = _uncorrected(selection), trajectory_of(selection)
+    if trajectory.center is None and trajectory.orbit.is_circle:
+        sinogram = next(samples_of(selection, trajectory.orbit)).read(selection, loader)
+        _check_sense(sinogram, selection, center - selection.columns.start, messages)
 
 
 def _uncorrected(selection: ScanSelection) -> ScanSelection:
@@ -53,38 +66,55 @@ def _uncorrected(selection: ScanSelection) -> ScanSelection:
 
 
 def _locate(selection: ScanSelection, loader: FrameLoader, messages: Messages) -> CenterEstimate:
-    middle = (len(selection.columns) - 1) / 2
+    trajectory, middle = trajectory_of(selection), (len(selection.columns) - 1) / 2
+    if trajectory.center is not None:
+        return CenterEstimate(trajectory.center, 1.0)
     best = CenterEstimate(middle, -1.0)
-    for rows in dict.fromkeys(_samples(selection)):
-        measured = _mean_sinogram(selection, rows, middle, loader)
-        sinogram = _without_stripes(measured)
-        found = find_axis(sinogram, selection.angles, selection.source)
-        if sinogram is not measured:
-            # Faint stripes move the axis less than their removal does.
-            striped = find_axis(measured, selection.angles, selection.source)
-            if abs(striped.center - found.center) < 1 and striped.confidence > found.confidence:
-                found = striped
+    for sample in samples_of(selection, trajectory.orbit):
+        sinogram = sample.read(selection, loader)
+        found = _axis_of(sinogram)
         best = max(best, found, key=lambda axis: axis.confidence)
-        if best.confidence >= _GOOD:
+        if best.confidence >= (_GOOD if sinogram.is_measured else _SURE):
             break
-    if selection.source and is_full_turn(selection.angles):
+    if trajectory.orbit.is_circle and _shows_sense(selection):
         _check_sense(sinogram, selection, found.center, messages)
     # The roll was undone about the detector's middle, since the axis was not yet known.
-    center = middle + (best.center - middle) / math.cos(
-        math.radians(selection.options.detector_roll)
-    )
+    center = middle + (best.center - middle) / math.cos(math.radians(trajectory.roll))
     # Rounded here, so that the printed centre gives the same image when it is passed back.
-    center = round(selection.columns.start + center, 2)
-    stated = selection.scan._source.stated_center
-    if stated is not None and abs(stated - center) > 1:
-        say = messages.warn if best.confidence < _GOOD else messages.note
-        say(f"the scanner's settings put the centre at {stated}, but the views at {center}")
-    if best.confidence < _SURE:
+    found = CenterEstimate(round(selection.columns.start + center, 2), round(best.confidence, 3))
+    return _against_stated(found, selection.scan._source.stated_center, messages)
+
+
+def _axis_of(sinogram: Sinogram) -> CenterEstimate:
+    measured, angles, source, is_measured = sinogram
+    values = _without_stripes(measured) if is_measured else measured
+    found = find_axis(values, angles, source)
+    if values is not measured:
+        # Faint stripes move the axis less than their removal does.
+        striped = find_axis(measured, angles, source)
+        if abs(striped.center - found.center) < 1 and striped.confidence > found.confidence:
+            return striped
+    return found
+
+
+def _against_stated(
+    found: CenterEstimate, stated: float | None, messages: Messages
+) -> CenterEstimate:
+    """The views decide, unless they are unsure and the scan's file states a centre."""
+    center, confidence = found
+    if confidence < _SURE:
+        instead = "" if stated is None else f", so the {stated:g} in the scan's file is used"
         messages.warn(
-            f"the automatic centre, {center}, is unsure (confidence {best.confidence:.2f}); "
+            f"the automatic centre, {center}, is unsure (confidence {confidence:.2f}){instead}; "
             "look at the image, and set `center=` if edges are doubled"
         )
-    return CenterEstimate(center, round(best.confidence, 3))
+        return found if stated is None else found._replace(center=stated)
+    if stated is not None and abs(stated - center) > 1:
+        say = messages.warn if confidence < _GOOD or abs(stated - center) > 2 else messages.note
+        say(
+            f"the scan's file puts the centre at {stated}, but the views at {center}, which is used"
+        )
+    return found
 
 
 def _without_stripes(sinogram: np.ndarray) -> np.ndarray:
@@ -99,12 +129,19 @@ def _without_stripes(sinogram: np.ndarray) -> np.ndarray:
     return remove_all(sinogram[:, None].copy(), Options.ring_size, Options.ring_snr)[:, 0]
 
 
-def _check_sense(
-    sinogram: np.ndarray, selection: ScanSelection, near: float, messages: Messages
-) -> None:
+def _shows_sense(selection: ScanSelection) -> bool:
     """In a cone beam, which rays are opposite depends on the way that the sample turned."""
+    if selection.source and selection.scan._source.is_sense_assumed:
+        return coverage(selection.angles, 2 * np.pi).length >= _ARC_FOR_SENSE
+    return bool(selection.source) and is_full_turn(selection.angles)
+
+
+def _check_sense(
+    sinogram: Sinogram, selection: ScanSelection, near: float, messages: Messages
+) -> None:
+    values = _without_stripes(sinogram.values)
     ours, reverse = (
-        1 - best_match(sinogram, sense * selection.angles, selection.source, near).confidence
+        1 - best_match(values, sense * sinogram.angles, sinogram.source, near).confidence
         for sense in (1, -1)
     )
     if reverse < ours / 2:
@@ -113,33 +150,3 @@ def _check_sense(
             "opposite rays agree much better if the sample turned the other way, and the wrong "
             f"sense blurs the image: {change} `reverse_angles=True`"
         )
-
-
-def _samples(selection: ScanSelection) -> list[range]:
-    """A few rows to try first, and many in case the sample misses those."""
-    rows = selection.scan.rows
-
-    def spread(count: int) -> range:
-        step = max(rows // count, 1)
-        return range(step // 2, rows, step)
-
-    # Only in the plane of the source's path are a cone's opposite rays exactly one line.
-    nearest = min(max(math.floor(selection.center_row), 0), rows - 1)
-    central = range(max(nearest - 1, 0), min(nearest + 3, rows))
-    if selection.options.detector_roll:
-        return [central, range(rows)]
-    return [central if selection.source else spread(8), spread(64)]
-
-
-def _mean_sinogram(
-    selection: ScanSelection, rows: range, middle: float, loader: FrameLoader
-) -> np.ndarray:
-    preparation = Preparation(selection, loader.device, middle)
-    # The run that follows reports bad frames and pixels, for the rows that it uses.
-    preparation.calibrate(rows, loader, Messages(show=None))
-    views = slice(0, len(selection.views))
-    keys = preparation.keys(views, rows, 1)
-    with closing(loader.stream(selection.projections, keys, loader.limit // 2)) as stream:
-        blocks = preparation.blocks(functools.partial(next, stream), views, rows, 1)
-        total = functools.reduce(lambda a, b: a.__iadd__(b), blocks)
-    return to_numpy(total[:, 0]) / len(rows)

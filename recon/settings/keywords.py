@@ -68,6 +68,16 @@ class ArrayScanKeywords(_Config, total=False):
     """The row that the central ray meets (default: the middle)."""
     detector_roll: float | str | None
     """The detector's turn about the central ray."""
+    axis_tilt: float | str | None
+    """Laminography: the axis's top leans this far from the source."""
+    pitch: float | str | None
+    """A helix: the sample's travel along the axis in one turn."""
+    heights: Any
+    """The sample's travel along the axis, for each view."""
+    shifts: Any
+    """The columns and rows by which each view is displaced."""
+    vectors: Any
+    """Any path: twelve numbers for each view, in ASTRA's order."""
 
 
 class ScanKeywords(ArrayScanKeywords, total=False):

@@ -31,6 +31,17 @@ _DISPLACES = {
     "darks": ("dark_value",),
     "dark_value": ("darks",),
     "angles": ("endpoint", "angle_unit"),
+    "pitch": ("heights",),
+    "heights": ("pitch",),
+    "vectors": (
+        "center",
+        "detector_roll",
+        "axis_tilt",
+        "pitch",
+        "heights",
+        "reverse_angles",
+        "angle_offset",
+    ),
     "slices": ("rows",),
     "rows": ("slices",),
     "workers": ("scheduler",),
@@ -73,7 +84,9 @@ class Options:
     quiet: bool = _switch(JOB, "Show no progress and no summary.")
     verbose: bool = _switch(JOB, "Log the route, the plan and each read to standard error.")
 
-    dataset: str | None = _option(INPUT, str, "PATH", "The projections' HDF5 or Zarr dataset.")
+    dataset: str | None = _option(
+        INPUT, parsing.dataset, "PATH", "The projections' HDF5 or Zarr dataset."
+    )
     axes: tuple[str, ...] | None = _option(
         INPUT, parsing.axes, "views,rows,columns", "The stored order; two names for one sinogram."
     )
@@ -165,10 +178,38 @@ class Options:
         GEOMETRY, parsing.length, "LENGTH", "From the source to the detector."
     )
     center_row: float | None = _option(
-        GEOMETRY, parsing.number, "ROW", "The row that the central ray meets (default: the middle)."
+        GEOMETRY,
+        parsing.between(-1e6, 1e6),
+        "ROW",
+        "The row that the central ray meets (default: the middle).",
     )
     detector_roll: float = _option(
         GEOMETRY, parsing.between(-45, 45), "DEG", "The detector's turn about the central ray.", 0.0
+    )
+    axis_tilt: float = _option(
+        GEOMETRY,
+        parsing.between(-89, 89),
+        "DEG",
+        "Laminography: the axis's top leans this far from the source.",
+        0.0,
+    )
+    pitch: float | None = _option(
+        GEOMETRY,
+        parsing.signed_length,
+        "LENGTH",
+        "A helix: the sample's travel along the axis in one turn.",
+    )
+    heights: Any = _option(
+        GEOMETRY,
+        parsing.table_or_range,
+        "FILE|START:STOP",
+        "The sample's travel along the axis, for each view.",
+    )
+    shifts: Any = _option(
+        GEOMETRY, parsing.table, "FILE", "The columns and rows by which each view is displaced."
+    )
+    vectors: Any = _option(
+        GEOMETRY, parsing.table, "FILE", "Any path: twelve numbers for each view, in ASTRA's order."
     )
 
     algorithm: str = _choice(

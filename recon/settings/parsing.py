@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from gdsbatch import InputError
@@ -16,6 +17,8 @@ _MILLIMETRES = {
     "micrometre": 1e-3, "mm": 1.0, "millimetre": 1.0, "cm": 10.0, "centimetre": 10.0,
     "m": 1e3, "metre": 1e3,
 }  # fmt: skip
+# Millimetres. Beyond this and its inverse, the geometry's arithmetic would overflow.
+_LONGEST = 1e9
 
 
 def millimetres_in(unit: str) -> float | None:
@@ -64,17 +67,29 @@ def count(most: int, least: int = 1) -> Callable[[Any], int]:
     return parse
 
 
+class LengthWithUnit(float):
+    """Millimetres that were written with a unit, so that they cannot be taken for pixels."""
+
+
+def signed_length(value: Any) -> float:
+    """Millimetres."""
+    text = str(value).strip()
+    unit = re.findall(r"[^\W\d]*$", text)[0]
+    try:
+        result = number(text.removesuffix(unit)) * (millimetres_in(unit or "mm") or math.nan)
+    except ValueError:
+        result = math.nan
+    if not abs(result) <= _LONGEST:
+        raise ValueError("a length, in mm or with a unit (nm, um, mm, cm, m)")
+    return LengthWithUnit(result) if unit or isinstance(value, LengthWithUnit) else result
+
+
 def length(value: Any) -> float:
     """Millimetres."""
-    unit = re.search(r"[^\W\d]*$", str(value).strip())
-    scale = millimetres_in(unit[0]) if unit and unit[0] else 1.0
-    try:
-        result = number(str(value).strip().removesuffix(unit[0] if unit else "")) * (scale or 0)
-    except ValueError:
-        result = 0
-    if not 0 < result < math.inf:
-        raise ValueError("a positive length, in mm or with a unit (nm, um, mm, cm, m)")
-    return result
+    with suppress(ValueError):
+        if (result := float(signed_length(value))) >= 1 / _LONGEST:
+            return result
+    raise ValueError("a positive length, in mm or with a unit (nm, um, mm, cm, m)")
 
 
 def center(value: Any) -> float | None:
@@ -194,6 +209,33 @@ def frames(value: Any) -> tuple[Any, ...]:
     if not all(isinstance(item, str | os.PathLike) or hasattr(item, "shape") for item in items):
         raise ValueError("a path or an array, or a list of them")
     return items
+
+
+def table(value: Any) -> Any:
+    """A path, or numbers for each view."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if not (isinstance(value, str | os.PathLike) or hasattr(value, "shape")):
+        raise ValueError("a file or an array")
+    return value
+
+
+def table_or_range(value: Any) -> Any:
+    """As `table`, but START:STOP becomes a slice of two numbers."""
+    ends = [value.start, value.stop] if isinstance(value, slice) else []
+    if isinstance(value, str) and not os.path.exists(value):
+        ends = value.split(":")
+    with suppress(ValueError):
+        if len(ends) == 2:
+            return slice(*map(number, ends))
+    return table(value)
+
+
+def dataset(value: Any) -> str:
+    try:
+        return str(value).encode().decode()
+    except UnicodeError:
+        raise ValueError("a name in UTF-8") from None
 
 
 def text_of(ranges: slice | tuple[slice, ...]) -> str:

@@ -9,9 +9,10 @@ from scipy.spatial.transform import Rotation
 import recon
 from gdsbatch import to_numpy
 from gdsbatch.runtime.device import choose_device
-from recon.algorithms.cone import back_project
+from recon.algorithms.cone import Launch, back_project
 from recon.geometry.geometry import Geometry
 from recon.geometry.grid import Grid
+from recon.geometry.orbit import Orbit
 from recon.geometry.paths import ScanPath
 from tests import truth
 from tests.commands import limit_named_by, refusal
@@ -232,7 +233,13 @@ def test_any_path_can_be_back_projected(device):
     down = down + 0.1 * across
     source, corner = -60 * toward, random.normal(0, 1, (views, 3)) - 19.5 * (across + down)
     path = ScanPath(source, corner, across, down, is_parallel=False)
-    geometry = Geometry(path, Grid(12, 1.5, -18, (range(2, 11), range(1, 12))), side, side)
+    geometry = Geometry(
+        path,
+        Grid(12, 1.5, -18, (range(2, 11), range(1, 12))),
+        side,
+        side,
+        Orbit(np.zeros(views), 0, 0, 60),
+    )
     slices, band = range(6, 18), random.random((side, views, side), "f4")
 
     k, j, i = np.meshgrid(slices, *geometry.grid.region, indexing="ij")
@@ -248,10 +255,9 @@ def test_any_path_can_be_back_projected(device):
 
     rows = geometry.needs(slices).rows
     assert (rows[0], rows[-1]) == (np.floor(min(rows_met)), np.ceil(max(rows_met)))
-    assert path.circle is None
     out = on.xp.zeros(k.shape, "f4")
     matrices = on.put(geometry.matrices.astype("f4" if on.is_gpu else "f8"))
-    back_project(on.put(band), rows, range(views), matrices, (1, 2, 6), out)
+    back_project(Launch(on.put(band), rows, 0, range(views), matrices, (1, 2, 6), out))
     assert relative_error(to_numpy(out), expected) < 1e-5
 
 
