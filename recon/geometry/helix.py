@@ -109,7 +109,8 @@ class Helix:
             for away, depth in sides:
                 passed = (directions + round(away / (2 * np.pi) * len(heights))) % len(heights)
                 intervals.append((window @ (1, depth))[:, None, None] - heights[passed])
-            gaps += _count_gaps(*np.concatenate(intervals, axis=2), z)
+            starts, ends = np.concatenate(intervals, axis=2)
+            gaps += _count_gaps(starts, ends, z)
         return np.cumsum(gaps)[:-1] == 0
 
     def largest_pitch(self, sign: float) -> float:

@@ -17,6 +17,8 @@ from recon.prepare.row_stream import cut, rows_held
 USABLE = 0.92
 # A slab is delivered in parts of up to this size. Converting a part takes twice its memory.
 _DELIVERED = 64 * MIB
+# From this limit on, deliveries and the staging for writes are larger, which spares Python's time.
+AMPLE, _AMPLY_DELIVERED = 8192 * MIB, 256 * MIB
 
 
 class Choice(NamedTuple):
@@ -34,11 +36,17 @@ class Footprint:
     """`converts` says that slices change type, or are shrunk for a pyramid, before writing."""
 
     def __init__(
-        self, job: Job, device: Device, spans: list[range], buffered: bool, converts: bool
+        self,
+        job: Job,
+        device: Device,
+        spans: list[range],
+        buffered: bool,
+        converts: bool,
+        limit: int,
     ) -> None:
         self.preparation, self.algorithm = job.preparation(device), job.algorithm(device)
         self._geometry, self._spans, self._selection = job.geometry, spans, job.request.selection
-        self._buffered, self._converts = buffered, converts
+        self._buffered, self._converts, self._is_ample = buffered, converts, limit >= AMPLE
         self.longest = max(map(len, spans))
         self.needed = job.geometry.needs(range(spans[0].start, spans[-1].stop))
         self.slice_bytes = 4 * math.prod(job.shape[1:])
@@ -69,6 +77,8 @@ class Footprint:
         return [range(max(slab.start, span.start), slab.stop) for slab in aligned]
 
     def delivered_together(self, choice: Choice) -> int:
+        if self._is_ample:
+            return max(min(_AMPLY_DELIVERED // self.slice_bytes, choice.slab), 1)
         return max(min(_DELIVERED // self.slice_bytes, choice.slab // (1 + 3 * self._converts)), 1)
 
     def _widest_band(self, thickness: int, is_rolling: bool) -> int:

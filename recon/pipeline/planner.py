@@ -16,7 +16,7 @@ from gdsbatch.toolkit import MIB, MOST_STAGING, Device, format_size, round_up
 from recon.algorithms.base import Sizes
 from recon.geometry.passes import VIEW_GROUP
 from recon.pipeline.context import Context
-from recon.pipeline.footprint import USABLE, Choice, Footprint
+from recon.pipeline.footprint import AMPLE, USABLE, Choice, Footprint
 from recon.pipeline.job import Job
 from recon.pipeline.spill import Spill
 from recon.pipeline.sweeps import Sweep, by_rows, by_views, most_open, slab_by_slab
@@ -74,7 +74,7 @@ def plan_job(
     """
     converts = buffered and (has_pyramid or job.encoding.dtype != "float32")
     limit = context.loader.limit if limit is None else min(limit, context.loader.limit)
-    plan = _Planner(job, context.device, spans, buffered, converts).plan(limit)
+    plan = _Planner(job, context.device, spans, buffered, converts, limit).plan()
     if not plan:
         raise refusal_for_memory(job, context, limit=limit)
     _log.info(
@@ -102,21 +102,30 @@ def refusal_for_memory(
     """It advises a limit, from `least` up, for all that was asked and not only for this part."""
     request = job.request
     whole = job.for_slices(choose_slices(request.selection, request.extent))
-    needed = max(_Planner(whole, context.device, [whole.slices], True, True).least_limit(), least)
+    needed = max(
+        _Planner(whole, context.device, [whole.slices], True, True, 0).least_limit(), least
+    )
     return too_little_memory(request.selection, context.loader, needed, "reconstructing", limit)
 
 
 class _Planner:
     def __init__(
-        self, job: Job, device: Device, spans: list[range], buffered: bool, converts: bool
+        self,
+        job: Job,
+        device: Device,
+        spans: list[range],
+        buffered: bool,
+        converts: bool,
+        limit: int,
     ) -> None:
-        self._memory = Footprint(job, device, spans, buffered, converts)
+        self._memory = Footprint(job, device, spans, buffered, converts, limit)
+        self._limit = limit
         self._geometry, self._spans, self._buffered = job.geometry, spans, buffered
         self._views, self._rows = len(self._memory.needed.views), self._memory.needed.rows
         self._tile = self._memory.algorithm.tile_depth
 
-    def plan(self, limit: int) -> Plan | None:
-        memory = self._memory
+    def plan(self) -> Plan | None:
+        memory, limit = self._memory, self._limit
         for choices, share in self._tiers(limit):
             for choice in choices:
                 if (
@@ -251,7 +260,8 @@ class _Planner:
         memory, sweeps, usable = self._memory, self._sweeps(choice), int(USABLE * limit)
         free, spills = usable - memory.computing(choice), memory.spills(choice)
         spare = free - (0 if spills else memory.reading(choice.views, choice.block))
-        staging = max(min(spare // 3, MOST_STAGING), memory.least_staging) * self._buffered
+        most = MOST_STAGING if limit >= AMPLE else min(MOST_STAGING, 256 * MIB)
+        staging = max(min(spare // 3, most), memory.least_staging) * self._buffered
         spill, read_limit = None, free - staging
         if spills:
             staging = min(staging, usable - memory.preparing(1, 1) - memory.reading(1, 1))

@@ -115,7 +115,7 @@ def automatic_switch(value: Any) -> str:
 
 
 def switch(value: Any) -> bool:
-    if isinstance(value, str) or getattr(value, "ndim", 0) or value not in (True, False):
+    if isinstance(value, str) or getattr(value, "ndim", 0) > 0 or value not in (True, False):
         raise ValueError("True or False")
     return bool(value)
 
