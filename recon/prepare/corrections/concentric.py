@@ -51,13 +51,14 @@ def find_concentric(before: Array, after: Array, axis: Array, window: int) -> Co
     span = before.max(axis=1, keepdims=True) - before.min(axis=1, keepdims=True)
     least = xp.maximum(_STANDS_OUT * median_of_rows(xp.abs(smooth)), _LEAST * span)
     stands_out = xp.abs(smooth) > least
-    bent = around(xp.abs(bends(after)), 4, xp.add)
-    is_bent = bent - 1.5 * median_of_rows(bent) > _STILL_BENT * height
-    is_wall = stands_out & is_bent & is_mirrored & (xp.abs(aside) > 2)
+    is_bent = _is_bent(after, height)
+    is_paired = stands_out & is_mirrored & (xp.abs(aside) > 2)
+    # A filter may have smoothed the whole wall, but its step is still there behind a narrow median.
+    is_found = is_paired & (is_bent | _is_bent(median_across(before, 7), height))
+    near_wall = around(is_paired & is_bent, 5, xp.logical_or)
     # Beyond an offset scan's overlap, there is no other side to compare with.
-    is_unseen = (
-        stands_out & is_bent & ~has_mirror & (xp.abs(2 * axis_column - columns) > columns / 5)
-    )
+    is_offset = xp.abs(2 * axis_column - columns) > columns / 5
+    is_unseen = is_offset & stands_out & is_bent & ~has_mirror
 
     # The mirrored run of columns that includes the axis.
     is_near = xp.abs(aside) <= 1
@@ -67,9 +68,17 @@ def find_concentric(before: Array, after: Array, axis: Array, window: int) -> Co
     # One or two columns are far more often a stripe than a feature.
     taken = xp.abs(removed) * in_run
     is_wide = (taken > 0.25 * taken.max(axis=1, keepdims=True)).sum(axis=1, keepdims=True) > 2
-    is_kept = around(is_wall, 5, xp.logical_or) & is_mirrored | in_run & is_wide
-    is_doubtful = (is_on_axis | is_unseen).any(axis=(1, 2))
-    return Concentric((removed * is_kept)[:, :, 0], is_wall.any(axis=(1, 2)), is_doubtful)
+    is_kept = (near_wall & is_mirrored) | (in_run & is_wide)
+    is_doubtful = is_on_axis | is_unseen | (near_wall & stands_out & ~is_kept)
+    found, doubtful = (each.any(axis=(1, 2)) for each in (is_found, is_doubtful))
+    return Concentric((removed * is_kept)[:, :, 0], found, doubtful)
+
+
+def _is_bent(means: Array, height: Array) -> Array:
+    """Where the rows bend more than is usual, by a good part of the `height` that was removed."""
+    xp = device_of(means).xp
+    bent = around(xp.abs(bends(means)), 4, xp.add)
+    return bent - 1.5 * median_of_rows(bent) > _STILL_BENT * height
 
 
 def _at(values: Array, places: Array) -> Array:

@@ -78,15 +78,18 @@ def _beside(change: Array, is_dead: Array, block: Array) -> Array:
 def interpolate_lone(block: Array, sampled: Array, snr: float) -> None:
     """Interpolate single columns that depart from both neighbours, by however varying an amount.
 
-    Such a column bends the row by 1, 2 and 1 parts, and leaves the next columns smooth.
+    Such a column bends the row by 1, -2 and 1 parts, and leaves the next columns smooth.
     """
     xp = device_of(block).xp
-    bend = xp.abs(bends(_sample(block, sampled[1]))).mean(axis=2, keepdims=True)
-    far_left, left, own, right, far_right = (bend[:, n : n + bend.shape[1] - 4] for n in range(5))
+    signed = bends(_sample(block, sampled[1]))
+    opposite = -xp.sign(signed[:, 2:-2])
+    left, right = ((signed[:, n : n - 4] * opposite).mean(axis=2, keepdims=True) for n in (1, 3))
+    bend = xp.abs(signed, out=signed).mean(axis=2, keepdims=True)
+    far_left, own, far_right = bend[:, :-4], bend[:, 2:-2], bend[:, 4:]
     is_lone = xp.zeros(bend.shape, bool)
     is_lone[:, 2:-2] = (
         (own > snr * xp.maximum(far_left, far_right) + _NEGLIGIBLE)
-        & (xp.minimum(left, right) > 0.45 * own)
+        & (xp.minimum(left, right) > 0.4 * own)
         & (xp.maximum(left, right) < 0.8 * own)
     )
     _interpolate(block, is_lone)

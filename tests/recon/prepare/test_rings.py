@@ -54,7 +54,7 @@ def test_views_need_not_be_in_order():
     assert relative_error(found, slice_of(rows)[0]) < 0.01
 
 
-@pytest.mark.parametrize(("center", "dose"), [(150, None), (148.6, 2e4)])
+@pytest.mark.parametrize(("center", "dose"), [(148.6, None), (150, 2e4)])
 @pytest.mark.parametrize("sample", CONCENTRIC)
 def test_a_concentric_feature_is_kept(device, sample, center, dose):
     rows, options = measured(CONCENTRIC[sample], dose, center), {"center": center, "device": device}
@@ -87,7 +87,7 @@ def test_a_wall_beyond_an_offset_scans_overlap_is_kept_or_warned_of():
 
 
 @pytest.mark.parametrize("method", ["sorting", "wavelet"])
-@pytest.mark.parametrize("sample", ["inclusion", "tube"])
+@pytest.mark.parametrize("sample", ["inclusion", "wall"])
 def test_the_plain_filters_say_when_they_take_a_concentric_feature(device, method, sample):
     rows = measured(CONCENTRIC[sample], 2e4)
     found, warnings = slice_of(rows, method, device=device)
