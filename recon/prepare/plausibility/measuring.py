@@ -134,7 +134,7 @@ class Measurements:
             lost = self._selection.views[views[view[is_blank & ~is_dead[row]]]]
             log.note("blank rows", rows, is_dead)
             log.note("blank views", lost, np.ones(len(lost)))
-        log.note("rows with values", [0], ~is_dead.all(keepdims=True))
+        log.note("rows with values", [0], np.array([not is_dead.all()]))
         repaired = np.stack([bad - marks - unusable[row], marks]) * ~is_blank
         totals = np.array([np.bincount(row, each, len(rows)) for each in repaired])
         if len(views) < len(self._selection.views) or not is_seen.all():

@@ -13,7 +13,7 @@ from recon.prepare.corrections.ranks import median_across, sort_views, unsort_vi
 from tests.commands import limit_named_by, refusal
 from tests.truth import counts_scan, grid, half_turn, relative_error, sinogram, write_scan
 
-pytestmark = pytest.mark.filterwarnings("ignore:the detector's edges")
+pytestmark = pytest.mark.filterwarnings("ignore:the detector's edges", "ignore:.*`rings=")
 ANGLES = half_turn(450)
 PHASE = {"phase": "paganin", "energy": 25, "pixel_size": "1.3um", "propagation_distance": 100}
 
