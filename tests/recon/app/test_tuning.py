@@ -1,6 +1,7 @@
 """The widget. `set_state` is how a browser's change reaches a control."""
 
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -151,3 +152,13 @@ def test_a_warning_lasts_as_long_as_its_cause(tmp_path):
     assert "arc are missing" in text_of(tuner)
     tuner.controls["views"].label = "0:90"
     assert tuner.warnings == [of_flats]
+
+
+@pytest.mark.parametrize(
+    "path", [{"axis_tilt": 5}, {"shifts": np.linspace((-1, 0), (1, 0), 90)}], ids=["tilt", "shifts"]
+)
+def test_other_paths_than_the_circle_are_kept(scan, tmp_path, path):
+    with warnings.catch_warnings(action="ignore"):
+        tuner = recon.tune(recon.open_scan(scan, **path), center=33.25)
+        assert_shows(tuner, scan, **tuner.options)
+        assert_shows(tuner, scan, config=saved(tuner, tmp_path))
