@@ -14,4 +14,4 @@ dependencies:
   - pip:
       - cupy-cuda13x[ctk]>=14
       - kvikio-cu13>=26.10
-      - .[cuda13]
+      - .[cuda13,edf,fits]

@@ -10,10 +10,12 @@ from gdsbatch.runtime.lazy import lazy_exports
 if TYPE_CHECKING:
     from gdsbatch.formats import names
     from gdsbatch.formats.flat import Raw
-    from gdsbatch.formats.hdf5 import find_dataset, open_hdf5, walk
+    from gdsbatch.formats.frames import stack_frames
+    from gdsbatch.formats.hdf5 import find_dataset, frame_group, group_layout, open_hdf5, walk
     from gdsbatch.formats.layout import Extents, Layout
     from gdsbatch.formats.opening import format_of, open_layout
-    from gdsbatch.formats.series import series_layout
+    from gdsbatch.formats.series import series_frames, series_layout
+    from gdsbatch.formats.txrm import Txrm, open_txrm
     from gdsbatch.formats.volumes.base import Description, SliceMap
     from gdsbatch.formats.volumes.tiff_folder import slice_names
     from gdsbatch.formats.zarr import find_array, read_small

@@ -44,7 +44,7 @@ def crosschecked(
             # A damaged chunk is reported when it is read. The others can still be used.
             continue
         if not np.array_equal(ours, theirs, equal_nan=True):
-            return replace(layout, filters=(), order=(), fallback=library)
+            return replace(layout, filters=(), order=(), flips_sign=False, fallback=library)
     return layout
 
 
@@ -80,7 +80,8 @@ def _element(layout: Layout, chunk: int, index: tuple[int, ...]) -> np.ndarray:
     start = width * int(np.ravel_multi_index((index % chunks)[order], chunks[order]))
     path = layout.files[file].path
     if not layout.filters:
-        return np.fromfile(path, layout.stored, 1, offset=offset + start)[0]
+        value = np.fromfile(path, layout.stored, 1, offset=offset + start)[0]
+        return value ^ (1 << (8 * width - 1)) if layout.flips_sign else value
     data = np.fromfile(path, np.uint8, size, offset=offset)
     plain = decode(data, layout.filters, skipped, layout.chunk_bytes)
     return plain[start : start + width].view(layout.stored)[0]

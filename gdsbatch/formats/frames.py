@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -26,6 +26,9 @@ class Storage(NamedTuple):
     filters: tuple[Filter, ...] = ()
     # Why only the format's library can read it. Empty if the engines can.
     fallback_reason: str = ""
+    library: str = "tifffile"
+    # As in `Layout`.
+    flips_sign: bool = False
 
 
 class Frame(NamedTuple):
@@ -41,6 +44,16 @@ class Frame(NamedTuple):
     read: Callable[[], np.ndarray] | None = None
     # False for the later frames of a TIFF stack that describes only its first.
     has_header: bool = True
+    # The fields of a header of text, by their names in lower case.
+    fields: Mapping[str, str] | None = None
+
+
+def file_layout(frames: Sequence[Frame], name: str) -> Layout:
+    """The array in one file, which is 2-D if it has one frame."""
+    layout = stack_frames(frames, name)
+    if layout.shape[0] > 1:
+        return layout
+    return replace(layout, shape=layout.shape[1:], chunks=layout.chunks[1:])
 
 
 def stack_frames(frames: Sequence[Frame | None], name: str) -> Layout:
@@ -76,9 +89,9 @@ def stack_frames(frames: Sequence[Frame | None], name: str) -> Layout:
     read = functools.partial(_read_frames, frames)
     if fallback_reason:
         revisions = {} if all(frame.has_header for frame in present.values()) else _HEADERLESS
-        fallback = Fallback(read, "tifffile", fallback_reason)
+        fallback = Fallback(read, storage.library, fallback_reason)
         return replace(layout, fallback=fallback, revisions=revisions)
-    layout = replace(layout, filters=storage.filters)
+    layout = replace(layout, filters=storage.filters, flips_sign=storage.flips_sign)
     if not typical.read:
         return layout
 
@@ -87,7 +100,7 @@ def stack_frames(frames: Sequence[Frame | None], name: str) -> Layout:
         return frame.read()[index[1:]] if frame and frame.read else layout.fill
 
     frame_bytes = math.prod(typical.shape) * native.itemsize
-    return crosschecked(layout, element, disagreement(read, "tifffile"), frame_bytes)
+    return crosschecked(layout, element, disagreement(read, storage.library), frame_bytes)
 
 
 def _read_frames(frames: Sequence[Frame | None], selection: Selection) -> np.ndarray:

@@ -39,6 +39,16 @@ class Extents(NamedTuple):
         return cls(*(each[order] if each.ndim else each.repeat(len(order)) for each in columns))
 
 
+class Fragments(NamedTuple):
+    """The pieces of uncompressed chunks that are not each one range of their file.
+
+    With the stored chunks laid end to end, piece i begins at byte `start[i]` of them.
+    """
+
+    start: np.ndarray
+    offset: np.ndarray
+
+
 class Fallback(NamedTuple):
     """Reads through the format's library what the engines cannot, and says why that is needed."""
 
@@ -70,6 +80,10 @@ class Layout:
     # The corrections to our reading that apply to this array, as {what was corrected: revision}.
     # Results that were computed before one of them must not be mixed with later ones.
     revisions: Mapping[str, int] = field(default_factory=dict)
+    # Whether each value's top bit is stored inverted, which is how FITS holds unsigned numbers.
+    flips_sign: bool = False
+    # Where chunks are in pieces. A chunk's extent then has the offset of its first piece.
+    fragments: Fragments | None = None
     # Values computed from the layout and shared by its readers, such as its decoder and cache key.
     memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 

@@ -4,8 +4,8 @@ import glob
 import itertools
 import os
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,6 +16,12 @@ from gdsbatch.runtime.lazy import lazy_module
 tiff = lazy_module("gdsbatch.formats.tiff")
 
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf")
+# The formats that a series may be in, and how their files' names end.
+IMAGE_ENDINGS = {
+    "tiff": TIFF_SUFFIXES,
+    "fits": (".fits", ".fit", ".fts", ".fits.gz", ".fits.fz"),
+    "edf": (".edf", ".edf.gz"),
+}
 MOST_FILES = 1 << 20
 
 _DIGITS = re.compile(r"([0-9]+)")
@@ -62,6 +68,20 @@ class Series:
         return self.doubts + [self.order_warning] * bool(self.rivals)
 
 
+def image_format(path: Path | str) -> str | None:
+    """The key of `IMAGE_ENDINGS` that a file's name shows, if any."""
+    name = str(path).lower()
+    return next((kind for kind, ends in IMAGE_ENDINGS.items() if name.endswith(ends)), None)
+
+
+def main_format(names: Iterable[str]) -> str | None:
+    """The format of the series among files with these names. None if there are no images."""
+    counts = Counter(image_format(name) for name in names if not name.startswith("."))
+    del counts[None]
+    # Where frames have been converted to TIFF, those are meant, though some flats may be left out.
+    return max(counts, key=lambda kind: counts[kind] * (2 if kind == "tiff" else 1), default=None)
+
+
 def is_series(path: Path) -> bool:
     """Whether the path is a folder or a glob pattern. An existing name is never a pattern."""
     return os.path.isdir(path) or (not os.path.lexists(path) and bool(_split_pattern(path)))
@@ -100,14 +120,16 @@ def list_files(path: Path, any_suffix: bool = False) -> tuple[list[Path], list[P
         raise InputError(f"{path} has {len(found)} files; the limit is {MOST_FILES}")
     images: list[Path] = []
     others: list[Path] = []
+    endings = IMAGE_ENDINGS[main_format(file.name for file in found) or "tiff"]
     for file in found:
-        is_image = file.is_file() if any_suffix else file.suffix.lower() in TIFF_SUFFIXES
+        is_image = file.is_file() if any_suffix else file.name.lower().endswith(endings)
         (images if is_image and not file.name.startswith(".") else others).append(file)
     if not images:
         inner = [each.name for each in others if each.is_dir()][:4]
         raise InputError(
-            f"{path} {'holds' if path.is_dir() else 'matches'} no {'' if any_suffix else 'TIFF '}"
-            "files" + (f"; name one of its folders, such as {', '.join(inner)}" if inner else "")
+            f"{path} {'holds' if path.is_dir() else 'matches'} no "
+            + ("files" if any_suffix else "TIFF files, nor FITS or EDF")
+            + (f"; name one of its folders, such as {', '.join(inner)}" if inner else "")
         )
     return images, others
 

@@ -6,7 +6,6 @@ import math
 import re
 import struct
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,8 @@ import numpy as np
 import tifffile
 
 from gdsbatch.formats.codecs.host import TiffSegment
-from gdsbatch.formats.frames import Frame, Storage, stack_frames
-from gdsbatch.formats.layout import Layout, count_chunks
+from gdsbatch.formats.frames import Frame, Storage
+from gdsbatch.formats.layout import count_chunks
 from gdsbatch.formats.names import MOST_FILES
 from gdsbatch.runtime.errors import InputError, unreadable
 from gdsbatch.runtime.files import File
@@ -24,13 +23,6 @@ from gdsbatch.runtime.files import File
 _BYTE_CODECS = (5, 8, 32946, 32773, 34925, 50000)
 # How many bytes are read to see whether a part of a file is zeros.
 _PROBE = 4096
-
-
-def tiff_layout(path: Path) -> Layout:
-    layout = stack_frames(tiff_frames(path), str(path))
-    if layout.shape[0] > 1:
-        return layout
-    return replace(layout, shape=layout.shape[1:], chunks=layout.chunks[1:])
 
 
 def tiff_frames(path: Path) -> list[Frame]:

@@ -62,7 +62,8 @@ class Delivery:
         table = self._table[boxes]
         table[:, scatter.SOURCE] = sources
         self.allocated()
-        scatter.scatter(self.fetcher.device, table, self._strides, self.layout.stored)
+        stored, flips_sign = self.layout.stored, self.layout.flips_sign
+        scatter.scatter(self.fetcher.device, table, self._strides, stored, flips_sign)
         self.fetcher.device.synchronize()
 
     def start_plain(self, plan: ReadPlan) -> list[Future[None]]:

@@ -24,12 +24,22 @@ _BYTE_STRIDES = np.array([[0, 0, 1, 0, 0, 1]])
 _FEW = 64
 
 
-def scatter(device: Device, table: np.ndarray, strides: np.ndarray, stored: np.dtype) -> None:
-    """Carry out a scatter table for elements stored as `stored`, on the current stream."""
+def scatter(
+    device: Device,
+    table: np.ndarray,
+    strides: np.ndarray,
+    stored: np.dtype,
+    flips_sign: bool = False,
+) -> None:
+    """Carry out a scatter table for elements stored as `stored`, on the current stream.
+
+    With `flips_sign`, the top bit of each element is inverted too.
+    """
     word = stored.itemsize // 2 if stored.kind == "c" else stored.itemsize
     swap = 0 if stored.isnative else word - 1
+    flip = 0x80 if flips_sign else 0
     if not device.is_gpu:
-        scatter_cpu.scatter(table, strides, stored.itemsize, swap)
+        scatter_cpu.scatter(table, strides, stored.itemsize, swap, flip)
         return
     # Upload both tables at once, since each upload releases and retakes the GIL several times.
     both = device.xp.asarray(np.concatenate([table.ravel(), strides.ravel()]))
@@ -39,7 +49,7 @@ def scatter(device: Device, table: np.ndarray, strides: np.ndarray, stored: np.d
         nbytes = int((outer * middle) @ inner) * stored.itemsize // len(rows)
         grid = (len(rows), min(blocks_for(nbytes + 1, _THREADS * _BYTES_PER_THREAD), 1024))
         tables = {"table": both[first * COLUMNS :], "strides": both[table.size :]}
-        _SCATTER.launch(grid, (_THREADS,), **tables, size=stored.itemsize, swap=swap)
+        _SCATTER.launch(grid, (_THREADS,), **tables, size=stored.itemsize, swap=swap, flip=flip)
 
 
 def copy_ranges(device: Device, sources: Any, targets: Any, sizes: Any) -> None:

@@ -96,7 +96,7 @@ class _Layouts:
     ) -> tuple[Layout, bool]:
         """The layout, and whether h5py's reading can be compared with it."""
         library = functools.partial(_read, path.absolute(), place)
-        layout = _own_layout(dataset, f"{path}::{name}", library)
+        layout = own_layout(dataset, f"{path}::{name}", library)
         if not dataset.is_virtual:
             return layout, True
         if depth == MOST_DEPTH:
@@ -117,7 +117,7 @@ class _Layouts:
         return {name: self._made[path, name] for name in names}
 
 
-def _own_layout(dataset: h5py.Dataset, label: str, library: Any) -> Layout:
+def own_layout(dataset: h5py.Dataset, label: str, library: Any) -> Layout:
     shape, dtype = dataset.shape, dataset.dtype
     if shape is None:
         raise InputError(f"{label} is empty")

@@ -54,9 +54,9 @@ def test_the_scatter_is_launched_as_its_signature_says(monkeypatch):
     )
     gpu = SimpleNamespace(is_gpu=True, xp=np, synchronize=lambda: None)
     scatter(gpu, np.ones((2, COLUMNS), "i8"), np.arange(6)[None], np.dtype(">u4"))
-    ((table, strides, size, swap),) = launched
+    ((table, strides, size, swap, flip),) = launched
     assert table[: 2 * COLUMNS].tolist() == [1] * 2 * COLUMNS
-    assert (strides.tolist(), size, swap) == ([0, 1, 2, 3, 4, 5], 4, 3)
+    assert (strides.tolist(), size, swap, flip) == ([0, 1, 2, 3, 4, 5], 4, 3, 0)
 
 
 def test_the_lru_cache_drops_what_was_used_longest_ago():
