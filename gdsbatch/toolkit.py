@@ -10,7 +10,7 @@ from gdsbatch.runtime.lazy import lazy_exports
 if TYPE_CHECKING:
     from gdsbatch.formats import names
     from gdsbatch.formats.flat import Raw
-    from gdsbatch.formats.frames import stack_frames
+    from gdsbatch.formats.frames import Frame, stack_frames
     from gdsbatch.formats.hdf5 import find_dataset, frame_group, group_layout, open_hdf5, walk
     from gdsbatch.formats.layout import Extents, Layout
     from gdsbatch.formats.opening import format_of, open_layout

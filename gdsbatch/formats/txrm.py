@@ -1,17 +1,16 @@
 """Zeiss's `.txrm`, `.xrm` and `.txm`: a compound file with one stream of raw pixels a frame."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gdsbatch.formats.layout import Extents, Fallback, Fragments, Layout
+from gdsbatch.formats.layout import Extents, Fragments, Layout
 from gdsbatch.formats.names import MOST_FILES
-from gdsbatch.formats.selection import Selection
 from gdsbatch.runtime.errors import InputError, unreadable
 from gdsbatch.runtime.files import File
 from gdsbatch.runtime.lazy import lazy_module
@@ -95,27 +94,8 @@ class Txrm:
         order = np.argsort(offsets)
         if (np.diff(offsets[order]) < sizes[order][:-1]).any():
             raise InputError(f"{self.name} is damaged: the chains of two frames share sectors")
-        fragments = fallback = None
-        file = self._streams.file
-        if len(offsets) > len(parts):
-            fragments = Fragments(np.cumsum(sizes) - sizes, offsets)
-            read = functools.partial(_read, file.path, dict(zip(present, parts, strict=True)), shape, stored)
-            fallback = Fallback(read, "olefile", "frames that are stored in pieces")
         extents = Extents.of(list(present), [each[0, 0] for each in parts], size)
-        chunks = (1, *shape[1:])
-        return Layout(label, shape, stored, chunks, (file,), extents, fragments=fragments, fallback=fallback)
-
-
-def _read(
-    path: Path,
-    parts: dict[int, np.ndarray],
-    shape: tuple[int, ...],
-    stored: np.dtype,
-    selection: Selection,
-) -> np.ndarray:
-    frames, rows, columns = (axis.indices() for axis in selection.axes)
-    data, read = np.memmap(path, np.uint8, "r"), []
-    for frame in frames:
-        whole = np.concatenate([data[at : at + size] for at, size in parts[frame]])
-        read.append(whole.view(stored).reshape(shape[1:])[np.ix_(rows, columns)])
-    return np.stack(read).reshape(selection.shape)
+        layout = Layout(label, shape, stored, (1, *shape[1:]), (self._streams.file,), extents)
+        if len(offsets) == len(parts):
+            return layout
+        return replace(layout, fragments=Fragments(np.cumsum(sizes) - sizes, offsets))

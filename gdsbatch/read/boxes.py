@@ -10,6 +10,7 @@ from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import AxisSelection, Selection
 from gdsbatch.read.coalesce import split
 from gdsbatch.read.decoder import decoder_of
+from gdsbatch.read.fragments import split_at_fragments
 from gdsbatch.runtime.sizes import BLOCK
 from gdsbatch.transport.transfers import repeat_counted
 
@@ -76,6 +77,10 @@ def cut_into_boxes(layout: Layout, selection: Selection, largest: int) -> Boxes:
     has_holes = not stored.all()
     if has_holes:
         extent, start, place, counts = (each[stored] for each in (extent, start, place, counts))
+    if layout.fragments:
+        extent, start, place, counts = split_at_fragments(
+            layout, extent, start, place, counts, strides
+        )
     span = (counts - 1) @ strides[:_BOX_AXES] + item
     return Boxes(extent, start, span, place, counts, strides, has_holes)
 
@@ -85,7 +90,8 @@ class BoxCutter:
 
     def __init__(self, layout: Layout, largest: int) -> None:
         self._layout, self._largest = layout, largest
-        self._has_every_chunk = len(layout.extents.chunk) == math.prod(layout.grid)
+        has_every_chunk = len(layout.extents.chunk) == math.prod(layout.grid)
+        self._is_regular = has_every_chunk and not layout.fragments
         order = list(layout.order or range(len(layout.shape)))
         stored = _strides([layout.chunks[axis] for axis in order], layout.stored.itemsize)
         # For each axis: its chunks' width, or 0 if it has one chunk; and what a step along it adds.
@@ -99,7 +105,7 @@ class BoxCutter:
 
     def cut(self, selection: Selection) -> tuple[Boxes, int]:
         """A non-empty selection's boxes, and the requests that they make."""
-        if not (self._has_every_chunk and (pattern := selection.pattern)):
+        if not (self._is_regular and (pattern := selection.pattern)):
             return self._cut_afresh(selection)
         extent, start, within = 0, 0, []
         for first, (width, step) in zip(selection.corner, self._axes, strict=True):

@@ -39,6 +39,9 @@ def split_at_fragments(
         waiting = np.concatenate([heads, tails])
     boxes = np.concatenate(done)
     boxes = boxes[np.argsort(boxes[:, 0])]
-    extent, fragment = boxes[:, 0] // layout.chunk_bytes, starts.searchsorted(boxes[:, 0], "right") - 1
+    extent, fragment = (
+        boxes[:, 0] // layout.chunk_bytes,
+        starts.searchsorted(boxes[:, 0], "right") - 1,
+    )
     start = offsets[fragment] + boxes[:, 0] - starts[fragment] - layout.extents.offset[extent]
     return extent, start, boxes[:, 1], boxes[:, 2:]

@@ -75,11 +75,10 @@ class Gatherer:
     @classmethod
     def for_layout(cls, layout: Layout, device: Device) -> "Gatherer | None":
         """None if this array cannot be gathered, here."""
-        is_plain = (
-            not (layout.filters or layout.fallback or layout.order) and layout.stored.isnative
-        )
         if (
-            is_plain
+            not (layout.filters or layout.fallback or layout.order or layout.fragments)
+            and layout.stored.isnative
+            and not layout.flips_sign
             and len(layout.files) == 1 < len(layout.shape)
             and layout.shape[0] <= _MOST_FRAMES
             and layout.chunks[1:] == layout.shape[1:]

@@ -1,5 +1,6 @@
 """What a reader is given, and what it returns."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,8 +22,14 @@ class ScanLocation(NamedTuple):
 
     @property
     def container(self) -> str:
-        """`zarr`, `series`, `raw`, `tiff`, `npy` or `mrc`; for any other name, `hdf5`."""
+        """`zarr`, `series`, `raw`, `tiff`, `fits`, `edf`, `txrm`, `npy`, `mrc`, or else `hdf5`."""
         return format_of(self.path, self.raw)
+
+    @property
+    def listing(self) -> list[str]:
+        """The names in a folder that may hold a scanner's files. Empty for anything else."""
+        is_plain_folder = self.path.is_dir() and self.container == "series" and not self.raw
+        return os.listdir(self.path) if is_plain_folder else []
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class ScanContents:
     origins: dict[str, str] = field(default_factory=dict)
     # The centre that the scanner recorded. It is only a check on the automatic centre.
     stated_center: float | None = None
+    # Whether that centre may as well lie on the other side of the detector's middle.
+    is_center_side_assumed: bool = False
     # Whether the sense of rotation follows a convention that the data should confirm.
     is_sense_assumed: bool = False
     # Geometry that the files state but that is not applied, by its name there. Lengths are in mm.
@@ -73,6 +82,18 @@ class ScanContents:
     def set(self, name: str, value: Any, origin: str) -> None:
         """Record the value of the option `name`, and where in the files it was found."""
         self.settings[name], self.origins[name] = value, origin
+
+    def state_center_offset(self, offset: float) -> None:
+        """Record a centre as its columns from the middle, where their sign is not confirmed."""
+        self.stated_center = round((self.projections.shape[2] - 1) / 2 + offset, 2)
+        self.is_center_side_assumed = True
+
+    def stated_center_near(self, found: float) -> float | None:
+        """The stated centre. If its side is only assumed, the centre in the views decides that."""
+        if self.stated_center is None or not self.is_center_side_assumed:
+            return self.stated_center
+        mirrored = round(self.projections.shape[2] - 1 - self.stated_center, 2)
+        return min(self.stated_center, mirrored, key=lambda center: abs(center - found))
 
     def check_square(self, across: float, down: float, where: str) -> None:
         """Warn if treating the pixels as square moves the outer rows by over half a row."""

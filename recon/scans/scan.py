@@ -10,8 +10,8 @@ from gdsbatch.toolkit import Raw, html_table, user_path
 from recon.scans.angles import resolve_angles
 from recon.scans.contents import ScanContents, ScanLocation
 from recon.scans.doubts import metadata_warnings
+from recon.scans.folders import find_scan
 from recon.scans.lighting import on_one_scale
-from recon.scans.readers import read_scan
 from recon.scans.readers.flats_and_darks import open_frames
 from recon.scans.stacks import Stack
 from recon.settings.config import parse_options
@@ -37,6 +37,7 @@ _UNITS = {
     **dict.fromkeys((*_LENGTHS, "propagation_distance"), "mm"),
     **dict.fromkeys(("first_angle", "last_angle", "detector_roll"), "degrees"),
     "energy": "keV",
+    "largest_shift": "pixels",
 }
 
 
@@ -198,7 +199,11 @@ class Scan:
             origin = f"`{key}=`" if key in self._given else contents.origins.get(key, "")
             facts[key] = self._settings.get(key), origin
         if contents.stated_center is not None and contents.path:
-            facts["stated_center"] = contents.stated_center, contents.path.name
+            side = ", on either side of the middle" * contents.is_center_side_assumed
+            facts["stated_center"] = contents.stated_center, contents.path.name + side
+        if "shifts" in contents.settings and "shifts" not in self._given:
+            largest = float(np.abs(contents.settings["shifts"]).max())
+            facts["largest_shift"] = largest, contents.origins["shifts"]
         return facts
 
     def _table(self) -> list[tuple[str, str, str]]:
@@ -227,7 +232,7 @@ def open_scan(path: str | os.PathLike[str], **options: Unpack[ScanKeywords]) -> 
     Parameters
     ----------
     path : str or path
-        A file, a folder, or a pattern of files such as "frames/p_*.tif".
+        A file, a pattern of files such as "frames/p_*.tif", or a folder that holds one scan.
     **options
         Values that the scan's files lack, or that should override theirs.
 
@@ -251,7 +256,7 @@ def open_scan(path: str | os.PathLike[str], **options: Unpack[ScanKeywords]) -> 
         raise InputError(f"expected a path or a Scan, not {type(path).__name__}; try Scan(array)")
     parsed = parse_options(options, SCAN_GROUPS)
     dataset, *raw = map(parsed.get, _LOCATING)
-    contents = read_scan(ScanLocation(user_path(path, "the scan"), dataset, Raw.of(*raw)))
+    contents = find_scan(ScanLocation(user_path(path, "the scan"), dataset, Raw.of(*raw)))
     contents.path = contents.path and contents.path.absolute()
     return Scan(contents, **parsed)
 

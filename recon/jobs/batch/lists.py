@@ -28,14 +28,14 @@ class BatchItem(NamedTuple):
 
 
 def entries_named(given: Sequence[str], folder: Path = Path()) -> list[BatchItem]:
-    """A pattern is many scans, unless it is for a series of TIFFs."""
+    """A pattern is many scans, unless it is for a series of images."""
     entries = []
     for path in (folder / os.path.expanduser(name) for name in given):
         if os.path.isdir(path) or not names.is_series(path):
             whole = Path(os.path.abspath(path))
             is_plain_folder = os.path.isdir(path) and path.suffix != ".zarr"
             entries.append(BatchItem(path, whole.name if is_plain_folder else whole.stem, {}))
-        elif path.suffix.lower() in names.TIFF_SUFFIXES:
+        elif names.image_format(path):
             stem = re.sub(r"[*?]|\[.*?\]", "", path.stem).strip("_-. ")
             entries.append(BatchItem(path, stem or path.absolute().parent.name, {}))
         elif found := names.matches(path):

@@ -14,7 +14,21 @@ from typing import Protocol
 from gdsbatch import InputError
 from gdsbatch.toolkit import reported_as
 from recon.scans.contents import ScanContents, ScanLocation
-from recon.scans.readers import bruker, data_exchange, images, nexus, nikon, plain_array, zarr_store
+from recon.scans.readers import (
+    als,
+    bruker,
+    data_exchange,
+    esrf,
+    ge,
+    images,
+    imat,
+    nexus,
+    nikon,
+    plain_array,
+    tescan,
+    zarr_store,
+    zeiss,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -34,9 +48,21 @@ class Reader(Protocol):
         """Read the metadata and locate the frames, without reading them. May raise `InputError`."""
 
 
+# The readers of a settings file, which take the folder that holds it for their scan.
+SCANNERS: list[Reader] = [nikon, bruker, ge, tescan, esrf]
 # In order of priority. Put an instrument before the general formats: `nexus` and `data_exchange`
 # take any file with an unknown suffix for HDF5, and `images` takes any folder.
-READERS: list[Reader] = [nikon, bruker, nexus, data_exchange, zarr_store, images, plain_array]
+READERS: list[Reader] = [
+    *SCANNERS,
+    zeiss,
+    imat,
+    als,
+    nexus,
+    data_exchange,
+    zarr_store,
+    images,
+    plain_array,
+]
 
 
 def read_scan(location: ScanLocation) -> ScanContents:

@@ -5,13 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import names, series_layout
-from recon.scans.contents import ScanContents, ScanLocation
+from gdsbatch.toolkit import names, series_frames, series_layout, stack_frames
+from recon.scans.angles import read_angle_file, resolve_angles
+from recon.scans.contents import ScanContents, ScanLocation, StoredAngles
 from recon.scans.named_angles import angles_in_names
 from recon.scans.stacks import Stack
 from recon.settings.messages import Messages
+from recon.settings.options import Options
 
 # The words in a file's name that mark it as a flat or a dark. Files that only `_MORE_WORDS`
 # find were once left out, so they need a revision.
@@ -29,6 +34,10 @@ _HINTS = {
     "dark": r"dark|drk|dunkel|black|bias|offset|background|(?<![a-z])(d[cfik]|bg|bkg)(?![a-z])",
 }
 _NO_FRAMES = (".txt", ".log", ".csv", ".xml", ".json", ".ini", ".toml", ".png", ".jpg")
+_ANGLE_FILE = re.compile(r"(?:angles?|thetas?)\.(?:txt|csv)", re.IGNORECASE)
+# The words that may stand beside a mark in a name that says nothing else.
+_FILLERS = r"before|after|start|end|pre|post|fields?|frames?|images?|current|[\W\d_]"
+_MOTORS = ("srot", "somega")
 _BY_INDEX = {"a series is ordered by the index in its names, not by their first number": 1}
 _SPLIT = {"the first file of a split stack is used though it has no number": 1}
 
@@ -47,8 +56,11 @@ def read(location: ScanLocation) -> ScanContents:
     marks = _marks(images)
     ignored = _words_of_sample(marks)
     kinds = _by_kind(images, marks, ignored)
-    series = names.choose_series(kinds["view"], path)
-    stack = Stack(series_layout(series.files, str(path), raw), gap=series.first_gap)
+    # ESRF's programs leave their trial slices among the views.
+    slices = [file for file in kinds["view"] if re.search(r"_slice(_.*)?\.edf", file.name)]
+    series = names.choose_series([f for f in kinds["view"] if f not in slices] or slices, path)
+    views = series_frames(series.files, str(path), raw)
+    stack = Stack(stack_frames(views, str(path)), gap=series.first_gap)
     contents = ScanContents(stack, path, warnings=[*series.doubts])
     contents.revisions |= (_BY_INDEX if series.is_reordered else {}) | (
         _SPLIT if series.is_split else {}
@@ -57,6 +69,10 @@ def read(location: ScanLocation) -> ScanContents:
         contents.series, contents.angles = series, angles_in_names(series)
     elif series.rivals:
         contents.warnings.append(series.order_warning)
+    if not (angles := motor_angles(views) or contents.angles) and path.is_dir():
+        use_angle_file(others, contents)
+    else:
+        contents.angles = angles
 
     for kind in _WORDS:
         if files := kinds[kind]:
@@ -65,7 +81,7 @@ def read(location: ScanLocation) -> ScanContents:
             frames.revisions |= _revisions(files, kind, ignored)
             setattr(contents, f"{kind}s", (frames,))
             contents.notes.append(f"taken as {kind} frames: {names.some(files)}")
-    if left_out := sorted(file for each in series.others for file in each) + others:
+    if left_out := sorted(file for each in series.others for file in each) + slices + others:
         contents.notes.append(
             f"the views are {series.pattern}; left out: {names.some(left_out, 8)}"
         )
@@ -76,6 +92,49 @@ def read(location: ScanLocation) -> ScanContents:
             if series_layout(second[:1], str(path), raw).shape[1:] == stack.shape[1:]:
                 contents.left_out["dark"] = second
     return contents
+
+
+def motor_angles(frames: Sequence[Any]) -> StoredAngles | None:
+    """The rotation motor's positions in EDF headers. None unless each frame has a new one."""
+    headers = {number: frame.fields for number, frame in enumerate(frames) if frame}
+    if not all(headers.values()) or len(headers) < 2:
+        return None
+    motors = [
+        dict(zip(*(each.get(f"motor_{key}", "").split() for key in ("mne", "pos")), strict=False))
+        for each in headers.values()
+    ]
+    for name in _MOTORS:
+        with suppress(KeyError, ValueError):
+            degrees = np.array([float(each[name]) for each in motors])
+            # In a continuous scan, the headers keep the position at its start.
+            if np.isfinite(degrees).all() and np.mean(np.diff(degrees) != 0) > 0.9:
+                filled = np.interp(np.arange(len(frames)), list(headers), degrees)
+                return StoredAngles(filled, "deg", f"{name} in the frames' headers")
+    return None
+
+
+def use_angle_file(files: Sequence[Path], contents: ScanContents) -> None:
+    """Take the angles from a file such as `angles.txt`, if there is one and it fits the views."""
+    if len(found := [file for file in files if _ANGLE_FILE.fullmatch(file.name)]) != 1:
+        return
+    try:
+        contents.angles = read_angle_file(found[0])
+        resolve_angles(contents, contents.projections, Options(), Messages(show=None))
+    except InputError as error:
+        contents.angles = None
+        contents.notes.append(f"the angles in {found[0].name} are not used: {error}")
+
+
+def kinds_named(path: Path) -> Counter[str]:
+    """How often the name of a file or a folder marks it as "flat" or "dark"."""
+    return Counter(kind for kind, _ in _marks([path])[0])
+
+
+def is_only_a_mark(path: Path) -> bool:
+    """Whether a name says no more than "flat_0001" or "Dark_Before", so that it is no sample's."""
+    words = "|".join([*_WORDS.values(), *_MORE_WORDS.values()])
+    rest, count = _whole(words).subn("", path.name.lower().partition(".")[0])
+    return bool(count) and not re.sub(_FILLERS, "", rest)
 
 
 def _hinted(files: list[Path], kind: str, views: str) -> list[Path]:

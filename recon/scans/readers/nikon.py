@@ -8,14 +8,18 @@ import numpy as np
 
 from gdsbatch import InputError
 from recon.scans.contents import ScanContents, ScanLocation, StoredAngles
-from recon.scans.readers.scanner import Settings, find_frames, folded, settings_files
+from recon.scans.readers.scanner import (
+    Settings,
+    compare_with_steps,
+    find_frames,
+    folded,
+    settings_files,
+)
 from recon.scans.tables import ANGLE, read_table
 from recon.settings.parsing import millimetres_in
 
 # A tilt that moves the edge of the field by more rows than this spoils the image.
 _MOST_TILT = 4
-# Measured angles may stray this many degrees from even steps, or two steps if that is more.
-_MOST_ANGLE_ERROR = 1.0
 _OWN_FILE = {"Nikon's angle file is found by the scan's name, in any case": 1}
 
 
@@ -74,7 +78,8 @@ def _angles(settings: Settings, contents: ScanContents) -> StoredAngles:
     if len(measured) > len(views):
         contents.notes.append(f"{file.name} has one angle more than the views; it is dropped")
     measured = measured[: len(views)]
-    warnings = table.warnings + _compare_with_steps(measured, views, file, settings)
+    planned = settings.number("AngularStep", 0), settings.origin("AngularStep")
+    warnings = table.warnings + compare_with_steps(measured, views, file.name, *planned)
     is_usual = file in (
         path.with_suffix(".ang"),
         min(path.parent.glob("*_ctdata.txt"), default=None),
@@ -93,29 +98,6 @@ def _angle_file(settings: Path) -> Path | None:
     stem = folded(settings.stem)
     choices = f"{stem}.ang", f"{stem}_ctdata.txt", *(n for n in tables if n.endswith(".txt"))
     return next((settings.parent / tables[name] for name in choices if name in tables), None)
-
-
-def _compare_with_steps(
-    measured: np.ndarray, views: np.ndarray, file: Path, settings: Settings
-) -> list[str]:
-    """A warning if the measured angles of these views are not those that `AngularStep` planned."""
-    if not (step := settings.number("AngularStep", 0)):
-        return []
-    turned = np.unwrap(measured, period=360)
-    error, reversed_error = (np.ptp(sense * turned - step * views) for sense in (1, -1))
-    allowed = max(2 * abs(step), _MOST_ANGLE_ERROR)
-    if error <= allowed:
-        return []
-    planned = f"{settings.origin('AngularStep')}, {step:g} degrees"
-    if reversed_error <= allowed:
-        return [
-            f"the angles in {file.name} turn the other way than {planned}. The file's are used; "
-            "if the image is blurred or mirrored, give `reverse_angles=True`"
-        ]
-    return [
-        f"the angles in {file.name} stray by {error:.3g} degrees from {planned}. The file's are "
-        "used; if it belongs to another scan, remove it or give `angles=`"
-    ]
 
 
 def _place_axis(

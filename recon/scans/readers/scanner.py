@@ -4,7 +4,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,9 @@ from recon.scans.stacks import Stack
 from recon.settings.options import LARGEST_SIZE, MOST_VIEWS
 from recon.settings.text import read_text
 
+# Measured angles may stray this many degrees from even steps, or two steps if that is more.
+_MOST_ANGLE_ERROR = 1.0
+
 
 def settings_files(
     location: ScanLocation, suffix: str, is_ours: Callable[[Path], bool] = bool
@@ -23,14 +26,28 @@ def settings_files(
     """The file itself if it has this suffix, or such files in a folder that `is_ours` accepts."""
     if not (path := location.path).is_dir():
         return [path] if path.suffix.lower() == suffix else []
-    listed = os.listdir(path) if location.container == "series" and not location.raw else []
-    files = sorted(path / name for name in listed if name.lower().endswith(suffix))
+    files = sorted(path / name for name in location.listing if name.lower().endswith(suffix))
     found = [file for file in files if not file.name.startswith(".") and is_ours(file)]
     # The scanner's own reconstruction leaves a copy of the settings, named `*_rec`.
     found = [file for file in found if not file.stem.lower().endswith("_rec")] or found
     if len(found) > 1:
         raise InputError(f"{path} holds several scans' settings; name one: {names.some(found)}")
     return found
+
+
+def file_beside(path: Path, suffix: str) -> Path | None:
+    """The file with the same name but this suffix, in any case."""
+    wanted = folded(path.stem + suffix)
+    return next((path.parent / n for n in os.listdir(path.parent) if folded(n) == wanted), None)
+
+
+def to_number(text: str) -> float:
+    """NaN if the text is not a number."""
+    try:
+        # Scanners write no thousands separator, but some use the locale's decimal comma.
+        return float(text.replace(",", ".").replace("\u2212", "-"))
+    except ValueError:
+        return math.nan
 
 
 def folded(text: str) -> str:
@@ -47,14 +64,17 @@ def _without_remark(value: str) -> str:
 
 
 class Settings:
-    """The `key=value` lines of an INI file's `sections`. Keys match by letters and digits alone."""
+    """The `key=value` lines of an INI file's `sections`, or of a file that has none.
+
+    Keys match by their letters and digits alone.
+    """
 
     def __init__(self, path: Path, *sections: str) -> None:
         self.path = path
         # The corrections to this class that have changed a value read so far.
         self.revisions: dict[str, int] = {}
         self._values: dict[str, list[str]] = {}
-        is_wanted, wanted = False, set(map(_normalised, sections))
+        is_wanted, wanted = not sections, set(map(_normalised, sections))
         for line in map(str.strip, read_text(path, "a scanner's settings").splitlines()):
             key, equals, value = line.partition("=")
             if line.startswith("[") and "=" not in _without_remark(line):
@@ -79,12 +99,7 @@ class Settings:
     def number(self, key: str, default: float | None = None) -> float:
         if not (text := self.word(key)) and default is not None:
             return default
-        try:
-            # Scanners write no thousands separator, but some use the locale's decimal comma.
-            value = float(text.replace(",", ".").replace("\u2212", "-"))
-        except ValueError:
-            value = math.nan
-        if not abs(value) < 1e12:
+        if not abs(value := to_number(text)) < 1e12:
             fault = f"{self.text(key)!r}, not a number" if text else "missing"
             raise InputError(f"{self.path}: {key} is {fault}")
         return value
@@ -106,37 +121,86 @@ class Settings:
         contents.set(name, value, self.origin(key))
         return value
 
+    def warn_unapplied(self, key: str, contents: ScanContents, remedy: str) -> None:
+        """Warn of an angle that is not 0, and whose sign and meaning are not confirmed."""
+        if value := self.number(key, 0):
+            contents.unapplied[key] = value
+            contents.warnings.append(f"{self.origin(key)}, {value:g}, is not applied; {remedy}")
+
     def shape(self, views: str, rows: str, columns: str) -> tuple[int, int, int]:
         sides = self.count(rows, LARGEST_SIZE), self.count(columns, LARGEST_SIZE)
         return self.count(views, MOST_VIEWS), *sides
 
 
-def find_frames(
-    settings: Settings, folder: Path, prefix: str, shape: tuple[int, int, int], counts: range
-) -> ScanContents:
-    """Find the views: the TIFFs in `folder` that are named `prefix` and a number.
+def compare_with_steps(
+    measured: np.ndarray, views: np.ndarray, source: str, step: float, origin: str
+) -> list[str]:
+    """A warning if the measured angles of these views are not those that `step` planned."""
+    if not step:
+        return []
+    turned = np.unwrap(measured, period=360)
+    error, reversed_error = (np.ptp(sense * turned - step * views) for sense in (1, -1))
+    allowed = max(2 * abs(step), _MOST_ANGLE_ERROR)
+    if error <= allowed:
+        return []
+    planned = f"{origin}, {step:g} degrees a view"
+    if reversed_error <= allowed:
+        return [
+            f"the angles in {source} turn the other way than {planned}. They are used; "
+            "if the image is blurred or mirrored, give `reverse_angles=True`"
+        ]
+    return [
+        f"the angles in {source} stray by {error:.3g} degrees from {planned}. They are "
+        "used; if they belong to another scan, give `angles=`"
+    ]
 
-    `shape` is what the settings state, and `counts` the numbers of files that agree with it.
-    Without any such file, the scan can still be described, but not reconstructed.
-    """
+
+def numbered_files(
+    folder: Path, prefix: str, kind: str = "tiff"
+) -> tuple[dict[int, Path], list[Path]]:
+    """The images that are named `prefix` and a number, by that number; and the other images."""
     numbered: dict[int, Path] = {}
-    left_out = []
-    pattern = re.compile(re.escape(folded(prefix)) + "_?([0-9]{1,9})")
+    others = []
+    endings = "|".join(map(re.escape, names.IMAGE_ENDINGS[kind]))
+    pattern = re.compile(rf"{re.escape(folded(prefix))}_?([0-9]{{1,9}})(?:{endings})")
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-        stem, suffix = os.path.splitext(name)
-        number = pattern.fullmatch(folded(stem))
-        if suffix.lower() not in names.TIFF_SUFFIXES or name.startswith("."):
+        if names.image_format(name) != kind or name.startswith("."):
             continue
-        if not number:
-            left_out.append(folder / name)
+        if not (number := pattern.fullmatch(folded(name))):
+            others.append(folder / name)
         elif numbered.setdefault(int(number[1]), folder / name).name != name:
             raise InputError(f"{folder / name} and {numbered[int(number[1])]} have the same number")
+    return numbered, others
+
+
+def without_frames(path: Path, shape: tuple[int, int, int], reason: str) -> ScanContents:
+    """A scan that can be described from its settings file, but not reconstructed."""
+    absent = Layout(str(path), shape, np.dtype(np.uint16), shape, (), Extents.of([], [], []))
+    refusal = f"the frames of {path} are missing: {reason}"
+    return ScanContents(Stack(absent), path, refusal=refusal, notes=[refusal])
+
+
+def find_frames(
+    settings: Settings,
+    folder: Path,
+    prefix: str,
+    shape: tuple[int, int, int],
+    counts: range,
+    *,
+    first: int = 1,
+    uncropped: tuple[int, int] | None = None,
+    known: Collection[Path] = (),
+) -> ScanContents:
+    """Find the views: the TIFFs in `folder` that are named `prefix` and a number, from `first`.
+
+    `shape` is what the settings state, though the frames may be `uncropped`. `counts` are the
+    numbers of files that agree with it. Other TIFFs that are not `known` are listed in a note.
+    """
+    numbered, others = numbered_files(folder, prefix)
     name = str(settings.path)
     if not numbered:
-        absent = Layout(name, shape, np.dtype(np.uint16), shape, (), Extents.of([], [], []))
-        refusal = f"the frames of {name} are missing: {folder} holds no {prefix}*.tif"
-        return ScanContents(Stack(absent), settings.path, refusal=refusal, notes=[refusal])
-    first = min(*numbered, 1)
+        return without_frames(settings.path, shape, f"{folder} holds no {prefix}*.tif")
+    first = min(*numbered, first)
     numbers = range(first, max(max(numbered) + 1, first + counts[0]))
     if len(numbers) not in counts:
         raise InputError(
@@ -144,10 +208,11 @@ def find_frames(
         )
     missing = next((f"number {n} of {prefix}*.tif" for n in numbers if n not in numbered), None)
     stack = Stack(series_layout([numbered.get(number) for number in numbers], name), gap=missing)
-    if stack.shape[1:] != shape[1:] or len(stack) != len(numbers):
+    if stack.shape[1:] not in (shape[1:], uncropped) or len(stack) != len(numbers):
         raise InputError(
             f"{name} is for {shape[0]} frames of {shape[1]} x {shape[2]}, but the files hold "
             f"{len(stack)} of {stack.shape[1]} x {stack.shape[2]}"
         )
+    left_out = sorted({*others} - {*known})
     notes = [f"the views are {prefix}*.tif; left out: {names.some(left_out)}"] if left_out else []
     return ScanContents(stack, settings.path, notes=notes, is_sense_assumed=True)

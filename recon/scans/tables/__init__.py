@@ -1,7 +1,8 @@
 """Tables with a row of numbers for each view, such as angles, as people and programs save them.
 
 `lines.py` turns text into lines and numbers. `headed.py` finds the wanted columns by their
-headings, and `plain.py` by their count where no heading names them.
+headings, and `plain.py` by their count where no heading names them. `imat.py` reads the logs
+of one instrument.
 """
 
 import os
@@ -15,6 +16,7 @@ from gdsbatch.toolkit import MIB, unreadable, user_path
 from recon.scans.hdf5_metadata import unit_of
 from recon.scans.tables.columns import ANGLE, LENGTH_UNITS, Column, Table
 from recon.scans.tables.headed import read_headed
+from recon.scans.tables.imat import parse_log
 from recon.scans.tables.lines import MOST_ROWS, split_lines
 from recon.scans.tables.plain import read_plain
 from recon.settings.text import read_text
@@ -50,6 +52,8 @@ def read_table(
         raise InputError(f"say which dataset holds the {wanted[0].noun}s, as in {name}::/dataset")
     else:
         text = read_text(Path(name), f"a list of {wanted[0].noun}s", _LARGEST_FILE)
+        if wanted == [ANGLE] and (log := parse_log(text, name)) and log.degrees is not None:
+            return Table(log.degrees[:, None], ("deg",), name)
         lines = split_lines(text, name)
         table = read_headed(lines, wanted, name) or read_plain(lines, wanted, name)
     if not allow_nan and len(bad := np.argwhere(~np.isfinite(table.values))):
