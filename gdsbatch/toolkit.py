@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gdsbatch.formats.opening import format_of, open_layout
     from gdsbatch.formats.series import series_frames, series_layout
     from gdsbatch.formats.txrm import Txrm, open_txrm
+    from gdsbatch.formats.volumes import format_for
     from gdsbatch.formats.volumes.base import Description, SliceMap
     from gdsbatch.formats.volumes.tiff_folder import slice_names
     from gdsbatch.formats.zarr import find_array, read_small

@@ -120,8 +120,8 @@ class BoxCutter:
                 self._known.clear()
             self._known[key] = *self._cut_afresh(selection), extent, start
         boxes, requests, old_extent, old_start = self._known[key]
-        moved = boxes.extent + (extent - old_extent), boxes.start + (start - old_start)
-        return Boxes(*moved, *boxes[2:]), requests
+        extents, starts = boxes.extent + (extent - old_extent), boxes.start + (start - old_start)
+        return boxes._replace(extent=extents, start=starts), requests
 
     def _cut_afresh(self, selection: Selection) -> tuple[Boxes, int]:
         boxes = cut_into_boxes(self._layout, selection, self._largest)

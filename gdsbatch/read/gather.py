@@ -102,7 +102,7 @@ class Gatherer:
         with device.current():
             if lines.total == 1:
                 values = np.empty(selection.shape, self._layout.dtype)
-                moved = os.preadv(self._file, [values], self._offset_of(selection))
+                moved = os.preadv(self._file, [values.data], self._offset_of(selection))
                 if moved < lines.length:
                     raise TransferError(0, moved)
                 return device.put(values)

@@ -64,6 +64,8 @@ class ScanContents:
     is_center_side_assumed: bool = False
     # Whether the sense of rotation follows a convention that the data should confirm.
     is_sense_assumed: bool = False
+    # Whether there is not even a convention, so that the data decides it.
+    is_sense_open: bool = False
     # Geometry that the files state but that is not applied, by its name there. Lengths are in mm.
     unapplied: dict[str, Any] = field(default_factory=dict)
     # The files of the views, if each holds one. Their names may hold angles.

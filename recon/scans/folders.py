@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import format_of, names, reported_as, series_layout
+from gdsbatch.toolkit import format_for, format_of, names, reported_as, series_layout
 from recon.scans.contents import ScanContents, ScanLocation
 from recon.scans.readers import SCANNERS, images, imat, read_scan
 from recon.scans.stacks import Stack
@@ -30,10 +30,10 @@ def find_scan(location: ScanLocation) -> ScanContents:
             return read_scan(location)
         files, inner = _scan_files(folder), _inner_folders(folder)
         below = (scan for each in inner for scan in _scans_in(location._replace(path=each)))
-        if not (found := _choose(location, [files, below])):
-            if len(arrays := _plain_arrays(location)) != 1:
-                return read_scan(location)
-            found = read_scan(location._replace(path=arrays[0]))
+        found = _choose(location, [files, below]) or _choose(location, [_plain_arrays(folder)])
+        # One image may be a preview beside a whole scan, but otherwise it is a sinogram.
+        if not found or (not found.angles and _own_views(location)):
+            return read_scan(location)
         assert found.path
         found.notes.insert(0, f"the scan in {folder} is {found.path.relative_to(folder)}")
         if found.path.is_dir() and found.path.parent == folder:
@@ -46,13 +46,29 @@ def _is_scan(location: ScanLocation) -> bool:
     """Whether a folder is itself a scan: a scanner's, a series of views, or a stack of TIFFs."""
     if any(reader.sniff(location) for reader in SCANNERS):
         return True
-    if not (kind := names.main_format(location.listing)) or location.dataset:
-        return False
-    own = [location.path / name for name in location.listing if not name.startswith(".")]
-    views = (f for f in own if names.image_format(f) == kind and not images.is_only_a_mark(f))
-    if len(few := list(itertools.islice(views, _LEAST_SERIES))) == _LEAST_SERIES:
+    if len(few := _own_views(location)) == _LEAST_SERIES:
         return True
-    return any(series_layout([file], str(file)).shape[0] > 1 for file in few)
+    # A preview may be in colour, which is refused.
+    with suppress(InputError):
+        return any(series_layout([file], str(file)).shape[0] > 1 for file in few)
+    return False
+
+
+def _own_views(location: ScanLocation) -> list[Path]:
+    """The first few images in a folder that are not named as flats or darks."""
+    listing = [] if location.dataset else location.listing
+    kind = names.main_format(listing)
+    own = (name for name in listing if kind and name[0] != "." and names.image_format(name) == kind)
+    views = (file for name in own if not images.is_only_a_mark(file := location.path / name))
+    return list(itertools.islice(views, _LEAST_SERIES))
+
+
+def _is_volume(path: Path) -> bool:
+    """Whether this program wrote it. Volumes are often kept beside their scans."""
+    is_plain_folder = path.is_dir() and path.suffix != ".zarr"
+    with suppress(InputError, OSError):
+        return format_for(f"{path}/" if is_plain_folder else path).read_record(path) is not None
+    return False
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -85,15 +101,15 @@ def _scans_in(location: ScanLocation) -> list[Path]:
     return [location.path]
 
 
-def _plain_arrays(location: ScanLocation) -> list[Path]:
-    files = (each for each in _visible(location.path) if not images.is_only_a_mark(each))
+def _plain_arrays(folder: Path) -> list[Path]:
+    files = (each for each in _visible(folder) if not images.is_only_a_mark(each))
     return [each for each in files if format_of(each) in ("npy", "mrc")]
 
 
 def _choose(location: ScanLocation, levels: list[Iterable[Path]]) -> ScanContents | None:
     """The only scan with angles on the highest level that has any, or else the only scan.
 
-    Volumes, flats and the files that a scan links to have no angles.
+    Flats and the files that a scan links to have no angles.
     """
     without_angles: dict[Path, ScanContents] = {}
     errors: dict[Path, InputError] = {}
@@ -105,9 +121,10 @@ def _choose(location: ScanLocation, levels: list[Iterable[Path]]) -> ScanContent
             try:
                 contents = read_scan(location._replace(path=path))
             except InputError as error:
-                errors[path] = error
+                errors |= {} if _is_volume(path) else {path: error}
                 continue
-            (complete if contents.angles else without_angles)[path] = contents
+            if contents.angles or not _is_volume(path):
+                (complete if contents.angles else without_angles)[path] = contents
         if len(complete) > 1:
             raise _several(location.path, list(complete))
         for contents in complete.values():
@@ -141,7 +158,7 @@ def _add_neighbours(contents: ScanContents, folder: Path, inner: list[Path]) -> 
             continue
         stacks = []
         if files := [each for each in loose if {*(images.kinds_named(each) - own)} == {kind}]:
-            stacks.append(Stack(series_layout(files, f"the {kind}s ({names.some(files, 2)})")))
+            stacks.append(Stack(series_layout(files, names.some(files, 2))))
         for each in (each for each in inner if {*(images.kinds_named(each) - own)} == {kind}):
             if names.main_format(os.listdir(each)):
                 stacks.append(_frames_in(each, kind, len(contents.projections)))

@@ -35,6 +35,7 @@ def read(location: ScanLocation) -> ScanContents:
     views = scan.count("NumberImages", MOST_VIEWS)
     shape = views, image.count("DimY", LARGEST_SIZE), image.count("DimX", LARGEST_SIZE)
     contents = find_frames(scan, path.parent, path.stem, shape, range(views, views + 2))
+    contents.is_sense_open = True
     if len(contents.projections) > views:
         contents.projections = contents.projections.part(np.arange(views))
         contents.notes.append("the last frame, which closes the turn, is left out")

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import names, series_frames, series_layout, stack_frames
+from gdsbatch.toolkit import Frame, names, series_frames, series_layout, stack_frames
 from recon.scans.angles import read_angle_file, resolve_angles
 from recon.scans.contents import ScanContents, ScanLocation, StoredAngles
 from recon.scans.named_angles import angles_in_names
@@ -69,10 +68,9 @@ def read(location: ScanLocation) -> ScanContents:
         contents.series, contents.angles = series, angles_in_names(series)
     elif series.rivals:
         contents.warnings.append(series.order_warning)
-    if not (angles := motor_angles(views) or contents.angles) and path.is_dir():
+    contents.angles = motor_angles(views) or contents.angles
+    if not contents.angles and path.is_dir():
         use_angle_file(others, contents)
-    else:
-        contents.angles = angles
 
     for kind in _WORDS:
         if files := kinds[kind]:
@@ -94,9 +92,9 @@ def read(location: ScanLocation) -> ScanContents:
     return contents
 
 
-def motor_angles(frames: Sequence[Any]) -> StoredAngles | None:
+def motor_angles(frames: Sequence[Frame | None]) -> StoredAngles | None:
     """The rotation motor's positions in EDF headers. None unless each frame has a new one."""
-    headers = {number: frame.fields for number, frame in enumerate(frames) if frame}
+    headers = {number: frame.fields or {} for number, frame in enumerate(frames) if frame}
     if not all(headers.values()) or len(headers) < 2:
         return None
     motors = [

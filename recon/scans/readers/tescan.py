@@ -49,6 +49,7 @@ def read(location: ScanLocation) -> ScanContents:
         uncropped=whole,
         known=[file for files in others.values() for file in files.values()],
     )
+    contents.is_sense_open = True
     for kind, found in others.items():
         if files := list(found.values()):
             name = f"the {kind} beside the views ({names.some(files, 2)})"
@@ -102,8 +103,8 @@ def _read_geometry(geometry: Settings, contents: ScanContents) -> None:
             turn, half = aside * pixel / to_detector, contents.projections.shape[2] / 2
             if turn * half * half * pixel / to_detector > 0.5:
                 contents.warnings.append(
-                    f"the beam's centre, {geometry.origin('HC')}, lies {aside:.0f} columns from the "
-                    "axis. That is not applied, and blurs the slices' edges; `vectors=` can give it"
+                    f"the beam's centre, {geometry.origin('HC')}, lies {aside:.0f} columns from "
+                    "the axis. That is not applied, and blurs the slices' edges; `vectors=` gives it"
                 )
     geometry.warn_unapplied("Tilt", contents, "`detector_roll=` sets the roll")
 

@@ -26,7 +26,7 @@ def read(location: ScanLocation) -> ScanContents:
     with toolkit.open_txrm(location.path) as file:
         views = Stack(file.views())
         views.check_size()
-        contents = ScanContents(views, location.path, is_sense_assumed=True)
+        contents = ScanContents(views, location.path, is_sense_assumed=True, is_sense_open=True)
         if not (taken := np.flatnonzero(views.written())).size:
             contents.refusal = f"the frames of {file.name} are missing: it holds none"
             contents.notes.append(contents.refusal)
