@@ -1,4 +1,4 @@
-"""Writers of instruments' files, from their published layouts. They use nothing of the product's."""
+"""Writers of instruments' files, from their published layouts. They use nothing of ours."""
 
 import struct
 

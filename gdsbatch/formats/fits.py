@@ -118,7 +118,7 @@ def _first_image(path: Path) -> _Image:
         if len(shape) < 2 or not math.prod(shape) or math.prod(shape[:-3]) > 1:
             raise InputError(f"{path} must hold a frame or a cube of frames, not {shape}")
         stored = np.dtype(_TYPES[unit.get_info()["img_type"]])
-        scaling = header.get("BSCALE", 1), header.get("BZERO", 0)
+        scaling = header.get("BSCALE", 1), float(header.get("BZERO", 0))
         is_unsigned = stored.kind == "i" and scaling == (1, 2 ** (8 * stored.itemsize - 1))
         reason = ""
         if unit.is_compressed() or path.suffix.lower() == ".gz":

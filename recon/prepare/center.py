@@ -54,10 +54,17 @@ def check_assumed_sense(
     """With a given centre, test the sense of rotation only if the scan's files do not state it."""
     if not selection.scan._source.is_sense_assumed or not _shows_sense(selection):
         return
-    selection, trajectory = _uncorrected(selection), trajectory_of(selection)
+    trajectory = trajectory_of(selection)
     if trajectory.center is None and trajectory.orbit.is_circle:
-        sinogram = next(samples_of(selection, trajectory.orbit)).read(selection, loader)
+        sinogram = sample_for_sense(selection, loader)
         _check_sense(sinogram, selection, center - selection.columns.start, messages)
+
+
+def sample_for_sense(selection: ScanSelection, loader: FrameLoader) -> Sinogram:
+    """The sinogram of a circle's central rows, without its stripes."""
+    selection = _uncorrected(selection)
+    sinogram = next(samples_of(selection, trajectory_of(selection).orbit)).read(selection, loader)
+    return sinogram._replace(values=_without_stripes(sinogram.values))
 
 
 def _uncorrected(selection: ScanSelection) -> ScanSelection:
@@ -82,7 +89,7 @@ def _locate(selection: ScanSelection, loader: FrameLoader, messages: Messages) -
     center = middle + (best.center - middle) / math.cos(math.radians(trajectory.roll))
     # Rounded here, so that the printed centre gives the same image when it is passed back.
     found = CenterEstimate(round(selection.columns.start + center, 2), round(best.confidence, 3))
-    return _against_stated(found, selection.scan._source.stated_center, messages)
+    return _against_stated(found, selection.scan._source.stated_center_near(found.center), messages)
 
 
 def _axis_of(sinogram: Sinogram) -> CenterEstimate:

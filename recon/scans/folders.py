@@ -152,14 +152,14 @@ def _add_neighbours(contents: ScanContents, folder: Path, inner: list[Path]) -> 
     """Give a series the flats, darks and angles that lie beside its folder, if it has none."""
     assert contents.path
     loose = [each for each in _visible(folder) if names.image_format(each)]
-    own = images.kinds_named(contents.path)
+    named = {each: images.kinds_named(each, contents.path) for each in (*loose, *inner)}
     for kind in ("flat", "dark"):
         if getattr(contents, f"{kind}s") or f"{kind}_value" in contents.settings:
             continue
         stacks = []
-        if files := [each for each in loose if {*(images.kinds_named(each) - own)} == {kind}]:
+        if files := [each for each in loose if named[each] == {kind}]:
             stacks.append(Stack(series_layout(files, names.some(files, 2))))
-        for each in (each for each in inner if {*(images.kinds_named(each) - own)} == {kind}):
+        for each in (each for each in inner if named[each] == {kind}):
             if names.main_format(os.listdir(each)):
                 stacks.append(_frames_in(each, kind, len(contents.projections)))
         if stacks:

@@ -51,12 +51,12 @@ def _typical(file: Any, name: str) -> float:
 
 
 def _is_new(file: Any) -> bool:
-    """Other beamlines keep the camera's pixel size in that field, and their energy in keV."""
+    """Other beamlines keep the camera's pixel there, in µm, and their energy in keV."""
     if _PIXEL not in file or data_exchange.VIEWS not in file:
         return False
     if not _typical(file, _PIXEL) or unit_of(file[_PIXEL]) not in ("", "mm"):
         return False
-    return _CYCLE in file or (_typical(file, _ENERGY) > 1000 and _typical(file, _PIXEL) < 0.1)
+    return _CYCLE in file or (_typical(file, _ENERGY) > 1000 and _typical(file, _PIXEL) < 1)
 
 
 def _add_new_fields(file: Any, contents: ScanContents) -> None:

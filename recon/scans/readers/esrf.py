@@ -59,7 +59,7 @@ def read(location: ScanLocation) -> ScanContents:
         if extra := [file for number, file in numbered.items() if number >= views]:
             contents.notes.append(f"left out, as views for alignment: {names.some(extra)}")
         _open_flats_and_darks(others, info, contents)
-    contents.angles = _angles(info, measured, views)
+    contents.angles = _angles(info, measured, contents.projections)
     info.copy_length("PixelSize", contents, "pixel_size", 1e-3)
     info.copy_length("Distance", contents, "propagation_distance")
     # A few beamlines write eV.
@@ -80,14 +80,14 @@ def _open_views(
     return ScanContents(stack, path), motor_angles(frames)
 
 
-def _angles(info: Settings, measured: StoredAngles | None, views: int) -> StoredAngles | None:
+def _angles(info: Settings, measured: StoredAngles | None, views: Stack) -> StoredAngles | None:
     """The motor's angles, or even steps where the headers do not follow the motor."""
-    step, origin = info.number("ScanRange", 0) / views, info.origin("ScanRange")
+    step, origin = info.number("ScanRange", 0) / len(views), info.origin("ScanRange")
     if not measured:
-        return StoredAngles(step * np.arange(views), "deg", origin) if step else None
-    headers = "the frames' headers"
+        return StoredAngles(step * np.arange(len(views)), "deg", origin) if step else None
+    taken, headers = np.flatnonzero(views.written()), "the frames' headers"
     measured.warnings.extend(
-        compare_with_steps(measured.values, np.arange(views), headers, step, origin)
+        compare_with_steps(measured.values[taken], taken, headers, step, origin)
     )
     return measured
 

@@ -36,6 +36,8 @@ _NO_FRAMES = (".txt", ".log", ".csv", ".xml", ".json", ".ini", ".toml", ".png", 
 _ANGLE_FILE = re.compile(r"(?:angles?|thetas?)\.(?:txt|csv)", re.IGNORECASE)
 # The words that may stand beside a mark in a name that says nothing else.
 _FILLERS = r"before|after|start|end|pre|post|fields?|frames?|images?|current|[\W\d_]"
+# ESRF's averages of the flats or darks that lie beside them.
+_AVERAGE = re.compile(r"(?:refhst.*|darkhst.*|dark)\.edf(?:\.gz)?", re.IGNORECASE)
 _MOTORS = ("srot", "somega")
 _BY_INDEX = {"a series is ordered by the index in its names, not by their first number": 1}
 _SPLIT = {"the first file of a split stack is used though it has no number": 1}
@@ -73,7 +75,7 @@ def read(location: ScanLocation) -> ScanContents:
         use_angle_file(others, contents)
 
     for kind in _WORDS:
-        if files := kinds[kind]:
+        if files := [f for f in kinds[kind] if _AVERAGE.fullmatch(f.name)] or kinds[kind]:
             name = f"the {kind}s beside the views ({names.some(files, 2)})"
             frames = Stack(series_layout(files, name, raw))
             frames.revisions |= _revisions(files, kind, ignored)
@@ -123,9 +125,10 @@ def use_angle_file(files: Sequence[Path], contents: ScanContents) -> None:
         contents.notes.append(f"the angles in {found[0].name} are not used: {error}")
 
 
-def kinds_named(path: Path) -> Counter[str]:
-    """How often the name of a file or a folder marks it as "flat" or "dark"."""
-    return Counter(kind for kind, _ in _marks([path])[0])
+def kinds_named(path: Path, views: Path = Path()) -> set[str]:
+    """Whether a name has marks of a "flat" or a "dark" that the name of the `views` has not."""
+    own, shared = map(Counter, _marks([path, views]))
+    return {kind for kind, _ in own - shared}
 
 
 def is_only_a_mark(path: Path) -> bool:

@@ -104,7 +104,7 @@ def _read_geometry(geometry: Settings, contents: ScanContents) -> None:
             if turn * half * half * pixel / to_detector > 0.5:
                 contents.warnings.append(
                     f"the beam's centre, {geometry.origin('HC')}, lies {aside:.0f} columns from "
-                    "the axis. That is not applied, and blurs the slices' edges; `vectors=` gives it"
+                    "the axis. Unless `vectors=` gives that, it blurs the slices' edges"
                 )
     geometry.warn_unapplied("Tilt", contents, "`detector_roll=` sets the roll")
 
