@@ -114,7 +114,8 @@ def _choose(location: ScanLocation, levels: list[Iterable[Path]]) -> ScanContent
     without_angles: dict[Path, ScanContents] = {}
     errors: dict[Path, InputError] = {}
     for level in levels:
-        paths, complete = list(itertools.islice(level, _MOST_TRIED + 1)), {}
+        paths = list(itertools.islice(level, _MOST_TRIED + 1))
+        complete: dict[Path, ScanContents] = {}
         for path in paths:
             if len(paths) > _MOST_TRIED or len(complete) > 1:
                 raise _several(location.path, paths)
