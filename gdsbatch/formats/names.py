@@ -204,6 +204,8 @@ def _unnumbered(part: re.Match[str]) -> str:
 
 def _split_stack(files: Sequence[Path]) -> Series | None:
     """A stack that a camera went on with in further files: "a.tif", "a_1.tif", "a_2.tif"."""
+    if not any(image_format(file.name) == "tiff" for file in files):
+        return None
     by_name = {(str(file.parent), file.name): file for file in files}
     stacks: dict[Path, dict[int, Path]] = defaultdict(dict)
     for file in files:

@@ -1,9 +1,10 @@
 """The registry of readers: one module for each instrument or file format.
 
 To support a new instrument, write a module in this folder with the two functions of `Reader`, and
-add it to `READERS`. `zarr_store.py` is a short example.
+add it to `READERS`, or to `SCANNERS` if it reads a settings file. `zarr_store.py` is a short
+example.
 
-Three modules here are not readers: `scanner.py` has what the readers of laboratory scanners share,
+Three modules here are not readers: `scanner.py` has what the readers of settings files share,
 `nexus_fields.py` is a part of the NeXus reader, and `flats_and_darks.py` opens the flats and darks
 that a user names.
 """

@@ -71,6 +71,27 @@ def is_counter(values: np.ndarray) -> bool:
     return bool(is_whole and (steps > 0).all() and (steps != 1).sum() <= len(steps) / 10)
 
 
+def _is_whole_scan(angles: np.ndarray) -> bool:
+    """Whether these span half a turn or a turn, in degrees or radians, with or without its end."""
+    spans = np.ptp(angles) * np.array([[1], [len(angles) / max(len(angles) - 1, 1)]])
+    return bool(np.isclose(spans, [180, 360, np.pi, 2 * np.pi], rtol=0.01).any())
+
+
+def may_be_degrees(counts: np.ndarray, others: np.ndarray) -> bool:
+    """Whether a first column that rises by one is as likely to hold the angles as the second."""
+    others = others[np.isfinite(others)]
+    if counts[0] == 1 or len(others) < 3 or np.array_equal(counts, others):
+        return False
+    if counts[0] < 0 or (is_counter(others) and others[0] == 1):
+        return True
+    if 300 < np.abs(np.diff(others)).max() < 360 and np.ptp(others) <= 360:
+        # They wrap round, as only angles do.
+        return False
+    # Such as the seconds since the scan began.
+    is_unlike_angles = np.ptp(others) < 2 * np.pi and others.min() > 0
+    return not _is_whole_scan(others) and (_is_whole_scan(counts) or is_unlike_angles)
+
+
 def ambiguous(origin: str, readings: Mapping[str, np.ndarray], remedy: str) -> InputError:
     """A refusal that shows how each possible reading begins."""
     shown = "; or ".join(

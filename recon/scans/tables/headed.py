@@ -9,7 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gdsbatch import InputError
-from recon.scans.tables.columns import COUNTER_NAMES, Column, Table, ambiguous, has_word, is_counter
+from recon.scans.tables.columns import (
+    COUNTER_NAMES,
+    Column,
+    Table,
+    ambiguous,
+    has_word,
+    is_counter,
+    may_be_degrees,
+)
 from recon.scans.tables.lines import MOST_TITLES, UNIT, Line, is_number, join_units, numbers_in
 
 _LONGEST_HEADING = 1 << 14
@@ -45,15 +53,44 @@ def read_headed(lines: list[Line], wanted: Sequence[Column], origin: str) -> Tab
     # From the rows upwards, since a title above the heading may name the columns too.
     # A line with only their units, such as "-,deg,s", comes after those with their names.
     places = list(reversed(range(_end_of_titles(lines))))
-    for place in sorted(places, key=lambda n: not has_word(wanted[0].names, lines[n].text)):
-        for heading in _headings(lines, place, wanted):
+    named = "|".join(filter(None, (wanted[0].names, _NEIGHBOURS)))
+    for place in sorted(places, key=lambda n: not has_word(named, lines[n].text)):
+        headings = _headings(lines, place, wanted)
+        for heading in headings:
             try:
-                return _read_under(heading, lines, wanted, origin)
+                table = _read_under(heading, lines, wanted, origin)
             except InputError as refusal:
                 error = error or refusal
+            else:
+                _refuse_rivals(table, heading, headings, lines, wanted)
+                return table
     if error:
         raise error
     return None
+
+
+def _refuse_rivals(
+    table: Table,
+    chosen: _Heading,
+    others: Iterator[_Heading],
+    lines: list[Line],
+    wanted: Sequence[Column],
+) -> None:
+    """Spaces may part a heading in two ways: "angle ring current" has two names, or three."""
+    known = "|".join(filter(None, (_NEIGHBOURS, *(column.names for column in wanted))))
+    if not chosen.is_spaced or all(not name or has_word(known, name) for name in chosen.names):
+        return
+    for heading in others if is_counter(table.values[:, 0]) else ():
+        try:
+            values = _read_under(heading, lines, wanted, table.origin).values
+        except InputError:
+            continue
+        if not np.array_equal(values, table.values, equal_nan=True):
+            readings = {
+                f"under the headings {' | '.join(each.names).strip()}": found[:, 0]
+                for each, found in ((chosen, table.values), (heading, values))
+            }
+            raise ambiguous(table.origin, readings, "Part the headings with commas or tabs")
 
 
 def _end_of_titles(lines: list[Line]) -> int:
@@ -231,8 +268,11 @@ def _refuse_title(columns: list[list[str]], names: list[str], chosen: int, origi
     values = [numbers_in(cells, origin)[0] for cells in columns]
     takes_count = is_counter(values[chosen]) and values[chosen][0] in (0, 1) and not chosen
     lacks_count = has_word(COUNTER_NAMES, names[other]) and not is_counter(np.sort(values[other]))
-    lacks_count &= names[chosen].endswith("s")
-    if lacks_count or (takes_count and not _is_neighbour(names[other])):
+    has_degrees_first = other == 0 and is_counter(values[0]) and may_be_degrees(*values)
+    is_plural = names[chosen].endswith("s")
+    if (is_plural and (lacks_count or has_degrees_first)) or (
+        takes_count and not _is_neighbour(names[other])
+    ):
         readings = {
             f"if {' '.join(names)!r} is a heading": values[chosen],
             "if it is a title": values[other],

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from gdsbatch import InputError
-from recon.scans.tables.columns import COUNTER_NAMES, Column, Table, ambiguous, is_counter
+from recon.scans.tables.columns import (
+    ANGLE,
+    COUNTER_NAMES,
+    Column,
+    Table,
+    ambiguous,
+    is_counter,
+    may_be_degrees,
+)
 from recon.scans.tables.lines import (
     MOST_ROWS,
     MOST_TITLES,
@@ -141,7 +149,9 @@ def _without_counter(
         return columns
     counts, unit = columns[0]
     if len(columns) == len(wanted) + 1 and is_counter(counts) and not unit:
-        return columns[1:]
+        others, their_unit = columns[1]
+        if wanted != [ANGLE] or their_unit or not may_be_degrees(counts, others):
+            return columns[1:]
     if len(wanted) > 1:
         raise InputError(f"{origin} has {len(columns)} columns, but needs {len(wanted)}")
     readings = {f"in column {n}": values for n, (values, _) in enumerate(columns[:3], 1)}

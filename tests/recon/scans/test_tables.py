@@ -74,6 +74,7 @@ def rows(form, values=DEGREES):
     ("Export,angle scan\nViews,4\nindex,angle\n" + rows("{n},{a}"), None),
     ("angle index,tilt angle,angle,T (°C)\n" + rows("{n},30,{a},2{n}"), None),
     ("| n | angle |\n|---|---|\n" + rows("| {n} | {a} |"), None),
+    ("Projection angles\n# degrees projection\n" + rows("{a} {n}"), "deg"),
     ("n,angle\n0,-10.5\n1,35.25\nn,angle\n2,80\n3,125.5\n", None),
 ])  # fmt: skip
 def test_every_form_gives_the_same_column(table_of, text, unit):
@@ -96,6 +97,11 @@ def test_every_form_gives_the_same_column(table_of, text, unit):
     ("set angle,real angle\n0,0.1\n45,44.9\n", "set angle, it gives 0, 45.*gives 0.1, 44.9"),
     ("Angle today\n0 5.5\n1 50\n2 95\n", "heading, it gives 0, 1, 2.*5.5, 50, 95"),
     ("Projection angles\n0 5.5\n15 6\n30 7\n", "heading, it gives 5.5.*title, it gives 0, 15"),
+    ("".join(f"{n} {n * 0.4}\n" for n in range(180)), "column 1, it gives 0, 1, 2.*0, 0.4, 0.8"),
+    ("-1 7\n0 8.5\n1 20\n", "column 1, it gives -1, 0, 1.*7, 8.5, 20"),
+    ("0 1\n1 2\n2 3\n", "column 1, it gives 0, 1, 2.*1, 2, 3"),
+    ("Projection angles\n0 5\n1 5.5\n2 6\n", "heading, it gives 5, 5.5.*title, it gives 0, 1"),
+    ("angle ring current\n0 -90 5\n1 -45 5\n2 0 5\n", r"ring . current, it gives 0, 1.*-90, -45"),
     ("List of angles\n0 5.5 1\n1 50 2\n2 95 3\n", "ambiguous"),
     ('n,angle\n0,360\n1,720\n2,"1,080"\n', "gives 1.08.*gives 1080"),
     ("index,angle\n0,0,5\n1,45,5\n", "line 2"),
