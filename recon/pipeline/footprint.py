@@ -93,6 +93,12 @@ class Footprint:
         band = self._band(choice.slab, choice.order == "by rows")
         return Sizes(choice.views, choice.block, band, min(choice.slab, self.longest))
 
+    def least_by_rows(self) -> int:
+        """A quick lower bound on what a sweep of all views holds."""
+        span = self._spans[0]
+        band = len(self._geometry.needs(span[len(span) // 2 :][:1]).rows)
+        return self.algorithm.memory(Sizes(len(self.needed.views), 1, band, 1))
+
     def _block_pixels(self, views: int, block: int) -> int:
         """The pixels of one block as it is read."""
         views = self.preparation.views_read(slice(0, views)).stop

@@ -29,7 +29,7 @@ from recon.scans.stacks import Key
 _log = logging.getLogger(__name__)
 
 # The shares of the limit that computing should keep within, to leave room for reading and writing.
-_ROOMY, _TIGHT = 0.6, 0.78
+_ROOMY, _TIGHT, _TIGHTEST = 0.6, 0.78, 0.86
 _THICKEST_SLAB = 1024 * MIB
 _LARGEST_BLOCK = 256 * MIB
 
@@ -141,20 +141,22 @@ class _Planner:
         # The smallest limit may read rows hundreds of times, so prefer a close one that does not.
         return to_read_once if to_read_once < 1.25 * least else least
 
-    def _limit_to_read_once(self) -> int:
-        smallest = [*self._by_rows()][-1:] + [*self._by_views([1], 1, [0])][-1:]
+    def _limit_to_read_once(self, thinnest: int = 1) -> int:
+        by_rows = [choice for choice in self._by_rows() if choice.slab >= thinnest]
+        smallest = by_rows[-1:] + [*self._by_views([1], 1, [0])][-1:]
         return min(map(self._memory.least_limit, smallest))
 
     def _tiers(self, limit: int) -> Iterator[tuple[Iterable[Choice], float]]:
         """Choices, best first, each with the share of the limit that computing may take."""
         # Where slabs share rows, a thinner slab loses more than reading further ahead gains.
-        yield self._by_rows(), _ROOMY if self._geometry.slices_are_rows else _TIGHT
-        yield self._by_rows(), 1
+        if self._memory.least_by_rows() <= limit:
+            yield self._by_rows(), _ROOMY if self._geometry.slices_are_rows else _TIGHT
+            yield self._by_rows(), 1
         thick = [n for n in self._thicknesses() if n >= self._tile]
         yield self._by_views(thick, 64, [1]), _TIGHT
-        yield self._by_views([self._tile], 16, [1]), 0.86
+        yield self._by_views([self._tile], 16, [1]), _TIGHTEST
         yield self._by_views([self._tile, *self._thicknesses()[len(thick) :]], 1, [1, 0]), 1
-        yield self._slab_by_slab(limit), _TIGHT
+        yield self._slab_by_slab(limit), _TIGHT if self._geometry.orbit.is_circle else _TIGHTEST
         yield self._slab_by_slab(limit), 1
 
     def _blocks(self, views: int) -> list[int]:
@@ -267,6 +269,8 @@ class _Planner:
             staging = min(staging, usable - memory.preparing(1, 1) - memory.reading(1, 1))
             spill, read_limit = self._spill(usable - staging)
         reads = self._reads_per_row(choice, sweeps)
+        # Sizing a long volume's single slices would take a noticeable time, and save little.
+        thinnest = min(memory.longest // 128, self._tile)
         return Plan(
             sweeps=sweeps,
             sizes=memory.sizes(choice),
@@ -276,6 +280,6 @@ class _Planner:
             read_limit=read_limit,
             write_staging=staging,
             reads_per_row=reads,
-            limit_to_read_once=self._limit_to_read_once() if reads > 1 else None,
+            limit_to_read_once=self._limit_to_read_once(thinnest) if reads > 1 else None,
             spill=spill,
         )
