@@ -12,6 +12,27 @@
 
 constexpr int SIDE = 16, DEPTH = 8;
 
+// Copies filtered lines, packed as in pack.cu, to the band's rows from `first` on, and raises `largest`
+// to their largest magnitude. blockIdx.x is the view and blockIdx.y the pair of rows.
+extern "C" __global__ void store(
+    const float2* __restrict__ lines, float* __restrict__ band, float* largest, int length, int width,
+    int capacity, int first, int rows) {
+    const long long views = gridDim.x, view = blockIdx.x;
+    const int row = 2 * blockIdx.y;
+    const float2* line = lines + (blockIdx.y * views + view) * length;
+    float* even = band + ((first + row) % capacity * views + view) * width;
+    float* odd = band + ((first + row + 1) % capacity * views + view) * width;
+    float most = 0;
+    for (int n = threadIdx.x; n < width; n += blockDim.x) {
+        const float2 value = line[n];
+        even[n] = value.x, most = fmaxf(most, fabsf(value.x));
+        if (row + 1 < rows) odd[n] = value.y, most = fmaxf(most, fabsf(value.y));
+    }
+    for (int apart = 16; apart; apart /= 2) most = fmaxf(most, __shfl_xor_sync(~0u, most, apart));
+    // Floats that are not negative have the order of their bits.
+    if (threadIdx.x % 32 == 0 && most > *largest) atomicMax((int*)largest, __float_as_int(most));
+}
+
 extern "C" __global__ void __launch_bounds__(SIDE * SIDE) back_project(
     const float* __restrict__ band, float* __restrict__ volume, const float4* __restrict__ matrices,
     long long capacity, long long views, long long width, long long first, long long last,

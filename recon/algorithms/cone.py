@@ -3,7 +3,6 @@
 That is so in a cone beam (Feldkamp, Davis and Kress 1984), and in any beam about a tilted axis.
 """
 
-from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,8 +27,10 @@ from recon.geometry.geometry import Geometry
 from recon.geometry.passes import VIEW_GROUP
 
 _BACK_PROJECT = Kernel(__file__, "cone.cu", "back_project")
+_STORE = Kernel(__file__, "cone.cu", "store")
 _MAKE_TEXELS = Kernel(__file__, "cone_fast.cu", "make_texels")
 _BACK_PROJECT_HALVES = Kernel(__file__, "cone_fast.cu", "back_project")
+_BACK_PROJECT_TILTED = Kernel(__file__, "cone_fast.cu", "back_project", TEXELS_IN_ROW=38)
 _cpu = lazy_module("recon.algorithms.cone_cpu")
 
 # The shape of cone_fast.cu's tiles, and of its shared memory.
@@ -37,7 +38,8 @@ _TILE_DEPTH, _TILE_SIDE = 32, 16
 _STAGE_BYTES, _VIEW_BYTES, _SHARE_BYTES = 3 * 56 * 40 * 8, 64, 80
 # The voxel updates in one call of the CPU's kernel: a small part of a second.
 _CPU_UPDATES = 1 << 26
-_MOST_QUEUED = 3
+# The voxel updates between two waits for the GPU: about a hundredth of a second.
+_UPDATES_QUEUED = 1 << 34
 
 
 class Launch(NamedTuple):
@@ -86,7 +88,7 @@ def transposed_views(launch: Launch) -> tuple[np.ndarray, np.ndarray]:
 class Cone(Algorithm):
     """In float32. Filtered rows are kept in a ring buffer for as long as any slab needs them."""
 
-    tile_depth, _most_views, _suffix = _TILE_DEPTH, 128, ""
+    tile_depth, _suffix = _TILE_DEPTH, ""
 
     def __init__(self, geometry: Geometry, device: Device, settings: FilterSettings) -> None:
         super().__init__(geometry, device, settings)
@@ -99,9 +101,12 @@ class Cone(Algorithm):
         """The rows in the ring buffer: a slab's band, and the rest of the block that ends it."""
         return min(sizes.band + sizes.block - 1, self.geometry.rows)
 
+    def _most_views(self, sizes: Sizes) -> int:
+        return min(sizes.views // 4, 128)
+
     def _views_per_launch(self, sizes: Sizes) -> int:
         """Few enough that a launch is short, and that a copy of their rows is small."""
-        most = min(sizes.views // 4, 384 * MIB // self._copy_bytes(sizes), self._most_views)
+        most = min(self._most_views(sizes), 384 * MIB // self._copy_bytes(sizes))
         return min(max(round_down(most, VIEW_GROUP), VIEW_GROUP), sizes.views)
 
     def _copy_bytes(self, sizes: Sizes) -> int:
@@ -119,7 +124,10 @@ class Cone(Algorithm):
         self._shape = self._capacity(sizes), sizes.views, len(self.filter.columns)
         self._ring = self.device.xp.empty(np.prod(self._shape), np.float32)
         self._obliquity.allocate(self.device)
-        self._queued: deque[Callable[[], None]] = deque()
+        # The largest filtered value so far, which sets the scale of half precision.
+        self._largest = self.device.xp.zeros((), np.float32)
+        self._updates = 0
+        self._wait: Callable[[], None] = lambda: None
         self._launch_views = self._views_per_launch(sizes)
         matrices = self.geometry.matrices.copy()
         matrices[:, 0] -= self.filter.columns[0] * matrices[:, 2]
@@ -134,42 +142,40 @@ class Cone(Algorithm):
 
     def add(self, block: Array, views: slice, rows: range) -> None:
         self._obliquity.apply(block, views, rows)
-        band, filtered = self._band(views), self._filtered(block, views)
-        # The rows go into the ring buffer in two stretches if they wrap round its end.
-        slot, done = rows.start % len(band), 0
-        while done < len(rows):
-            count = min(len(rows) - done, len(band) - slot)
-            stretch = band[slot : slot + count]
-            for n in range(min(count, 2)):
-                pair, part = divmod(done + n, 2)
-                stretch[n::2] = filtered[pair : pair + len(stretch[n::2]), :, :, part]
-            self._added(stretch)
-            slot, done = 0, done + count
+        band, lines = self._band(views), self._filtered(block, views)
+        capacity, count, width = band.shape
+        if self.device.is_gpu:
+            _STORE.launch(
+                (count, len(lines)), (256,), lines=lines, band=band, largest=self._largest,
+                length=lines.shape[2], width=width, capacity=capacity, first=rows.start,
+                rows=len(rows),
+            )  # fmt: skip
+            return
+        slots = np.arange(rows.start, rows.stop) % capacity
+        band[slots[::2]] = lines.real[:, :, :width]
+        band[slots[1::2]] = lines.imag[: len(rows) // 2, :, :width]
 
     def _filtered(self, block: Array, views: slice) -> Array:
-        return self.filter.filtered(block, views)
-
-    def _added(self, rows: Array) -> None:
-        """Called with each stretch of new rows, for a subclass that must measure them."""
+        return self.filter.filtered_lines(block, views)
 
     def project(self, slices: range, views: slice, out: Array) -> None:
         needs, band, (ys, xs) = self.geometry.needs, self._band(views), self.geometry.grid.region
-        corner, seeing = (
-            (xs.start, ys.start, slices.start),
-            needs(slices, range(views.start, views.stop)).views,
-        )
+        corner, seeing = (xs.start, ys.start, slices.start), range(views.start, views.stop)
+        if len(seeing) > self._launch_views:
+            seeing = needs(slices, seeing).views
         for first in range(0, len(seeing), self._launch_views):
             part, rows = needs(slices, seeing[first : first + self._launch_views])
-            if not part:
-                continue
-            matrices = self._matrices[part.start : part.stop]
-            self._back_project(
-                Launch(band, rows, part.start - views.start, part, matrices, corner, out)
-            )
-            # A launch cannot be cancelled, so only a few are queued. Then a job can stop quickly.
-            self._queued.append(self.device.mark())
-            if len(self._queued) == _MOST_QUEUED:
-                self._queued.popleft()()
+            if part:
+                matrices, place = self._matrices[part.start : part.stop], part.start - views.start
+                self._back_project(Launch(band, rows, place, part, matrices, corner, out))
+                self._keep_queue_short(len(part) * out.size)
+
+    def _keep_queue_short(self, updates: int) -> None:
+        """A launch cannot be cancelled, so little work is queued. Then a job can stop quickly."""
+        self._updates += updates
+        if self._updates >= _UPDATES_QUEUED:
+            wait, self._wait, self._updates = self._wait, self.device.mark(), 0
+            wait()
 
     def _back_project(self, launch: Launch) -> None:
         back_project(launch)
@@ -196,16 +202,12 @@ class FastCone(Cone):
 
     def allocate(self, sizes: Sizes) -> None:
         super().allocate(sizes)
-        xp = self.device.xp
-        self._texels = xp.empty(self._launch_views * self._copy_bytes(sizes), np.uint8)
-        self._largest = xp.zeros((), np.float32)
-
-    def _added(self, rows: Array) -> None:
-        xp = self.device.xp
-        xp.maximum(self._largest, xp.maximum(rows.max(), -rows.min()), out=self._largest)
+        size = self._launch_views * self._copy_bytes(sizes)
+        self._texels = self.device.xp.empty(size, np.uint8)
 
     def _back_project(self, launch: Launch) -> None:
-        self._sum_texels(launch, _BACK_PROJECT_HALVES)
+        is_tilted = self.geometry.path.is_parallel and self.geometry.orbit.tilt
+        self._sum_texels(launch, _BACK_PROJECT_TILTED if is_tilted else _BACK_PROJECT_HALVES)
 
     def _sum_texels(self, launch: Launch, kernel: Kernel, **helical: Array) -> None:
         band, rows, first, views, matrices, corner, out = launch

@@ -120,15 +120,17 @@ class RowFilter:
         lines *= self._response
         return lines
 
-    def filtered(self, block: Array, views: slice, plus: Array | None = None) -> Array:
-        """The filtered rows as (pairs, views, columns, 2): row r is [r // 2, :, :, r % 2].
-
-        `plus` is another filter's `filtered_spectra`, to add to them.
-        """
+    def filtered_lines(self, block: Array, views: slice, plus: Array | None = None) -> Array:
+        """The filtered rows, packed as `spectra` are. `plus` is other spectra, to add to theirs."""
         lines = self.filtered_spectra(block, views)
         if plus is not None:
             lines += plus
         self._lines.transform(lines.shape[0] * lines.shape[1], inverse=True)
+        return lines
+
+    def filtered(self, block: Array, views: slice) -> Array:
+        """The filtered rows as (pairs, views, columns, 2): row r is [r // 2, :, :, r % 2]."""
+        lines = self.filtered_lines(block, views)
         return lines.view(np.float32).reshape(*lines.shape, 2)[:, :, : len(self.columns)]
 
 

@@ -12,6 +12,24 @@
 constexpr int DEPTH = 8;
 constexpr float PI = 3.14159265f;
 
+// For a cone beam: what the ramp and the Hilbert filter take, as `parts` (2, views, rows, columns). With g
+// in `block`, u from the axis and the source at R, they are (1 + u^2 / R^2) g and dg/dtheta / R - u g / R^2.
+// The derivative is the change to the view that is `apart` further on, times a rate. A shift between the two
+// adds a derivative along the row, which is the ramp's. `by_view` has the rate, the axis's column, and that
+// shift times the rate. blockIdx.x is the view and blockIdx.y the row.
+extern "C" __global__ void differentiate(
+    const float* __restrict__ block, float* __restrict__ parts, const float* __restrict__ by_view,
+    const int* __restrict__ apart, int columns, float divergence) {
+    const int view = blockIdx.x;
+    const long long frame = (long long)gridDim.y * columns, line = view * frame + blockIdx.y * columns;
+    const float rate = by_view[3 * view], center = by_view[3 * view + 1], drift = by_view[3 * view + 2];
+    for (int n = threadIdx.x; n < columns; n += blockDim.x) {
+        const float here = block[line + n], next = block[line + apart[view] * frame + n], fan = (n - center) * divergence;
+        parts[line + n] = here * (1 + fan * fan + drift);
+        parts[gridDim.x * frame + line + n] = (next - here) * rate - here * fan * divergence;
+    }
+}
+
 __device__ float window(float height, float low, float high, float taper) {
     const float rise = __saturatef(fminf(height - low, high - height) / (taper * (high - low)));
     return rise * rise * (3 - 2 * rise);

@@ -17,6 +17,7 @@ from recon.algorithms.filter import FilterSettings, HilbertFilter
 from recon.geometry.geometry import SHARE_MARGIN, Geometry
 from recon.geometry.helix import WIDEST_SPACING
 
+_DIFFERENTIATE = Kernel(__file__, "helical.cu", "differentiate")
 _FIND_SHARES = Kernel(__file__, "helical.cu", "find_shares")
 _BACK_PROJECT = Kernel(__file__, "helical.cu", "back_project")
 _BACK_PROJECT_HALVES = Kernel(__file__, "cone_fast.cu", "back_project_helix")
@@ -34,8 +35,6 @@ _CPU_UPDATES = 1 << 25
 class Helical(Cone):
     """In float32. Shares are computed at the nodes of a coarse lattice, and interpolated."""
 
-    _most_views = 64
-
     def __init__(self, geometry: Geometry, device: Device, settings: FilterSettings) -> None:
         super().__init__(geometry, device, settings)
         assert geometry.helix
@@ -45,6 +44,7 @@ class Helical(Cone):
         self._differentiates = bool(helix.source) and helix.has_opposites
         half_angle = np.degrees(np.ptp(helix.edges) / 2 * helix.divergence)
         self._taper = np.interp(half_angle, *_TAPERS)
+        self._window = helix.window(SHARE_MARGIN).tolist()
         self._hilbert = HilbertFilter(geometry, device, settings)
 
     @property
@@ -60,6 +60,10 @@ class Helical(Cone):
             for start, length, box, step in sides
         ]
 
+    def _most_views(self, sizes: Sizes) -> int:
+        """A group adds to many slabs, so launches must be few. More would not fit shared memory."""
+        return min(sizes.views if self.device.is_gpu else sizes.views // 2, 64)
+
     def _most_nodes(self, sizes: Sizes) -> int:
         ys, xs = self.geometry.grid.region
         # A slab has the most nodes when it begins just below one.
@@ -70,7 +74,7 @@ class Helical(Cone):
     def memory(self, sizes: Sizes) -> int:
         tables = self._helix.passes.table.nbytes + 64 * len(self.geometry.path)
         slopes = self._hilbert.memory(sizes.views, sizes.block)
-        slopes += 8 * sizes.views * (sizes.block + 1) * self.geometry.columns
+        slopes += 8 * sizes.views * sizes.block * self.geometry.columns
         shares = 4 * self._most_nodes(sizes)
         return super().memory(sizes) + tables + shares + slopes * self._differentiates
 
@@ -90,25 +94,30 @@ class Helical(Cone):
         rates *= orbit.scale[0]
         centers = np.broadcast_to(orbit.centers, len(rates))
         drifts = (centers[passes.neighbours] - centers) * rates
-        self._by_view = put(np.stack([rates, centers, drifts]).astype(np.float32)[..., None, None])
-        self._neighbours = put(passes.neighbours)
-        self._columns = self.device.xp.arange(self.geometry.columns, dtype=np.float32)
+        self._by_view = put(np.stack([rates, centers, drifts], axis=1).astype(np.float32))
+        self._apart = put((passes.neighbours - np.arange(len(rates))).astype(np.int32))
 
     def _filtered(self, block: Array, views: slice) -> Array:
-        """With g as weighted, u from the axis, and the source at R, this is
-
-        ramp((1 + u² / R²) g) + hilbert((dg/dθ) / R - u g / R²).
-        """
         if not self._differentiates:
             return super()._filtered(block, views)
-        rates, centers, drifts = self._by_view[:, views]
-        fan = (self._columns - centers) * np.float32(self._helix.divergence)
-        slopes = block.take(self._neighbours[views] - views.start, axis=0)
-        slopes *= rates
-        slopes -= block * (rates + fan * np.float32(self._helix.divergence))
-        # A shift between the two views is a derivative along the row, which is the ramp's part.
-        block *= 1 + fan * fan + drifts
-        return self.filter.filtered(block, views, self._hilbert.filtered_spectra(slopes, views))
+        parts, (count, rows, columns) = (
+            self.device.xp.empty((2, *block.shape), np.float32),
+            block.shape,
+        )
+        by_view, apart, divergence = (
+            self._by_view[views],
+            self._apart[views],
+            self._helix.divergence,
+        )
+        if self.device.is_gpu:
+            _DIFFERENTIATE.launch(
+                (count, rows), (256,), block=block, parts=parts, by_view=by_view, apart=apart,
+                columns=columns, divergence=divergence,
+            )  # fmt: skip
+        else:
+            in_threads(_cpu.differentiate, count, block, parts, by_view, apart, divergence)
+        hilbert = self._hilbert.filtered_spectra(parts[1], views)
+        return self.filter.filtered_lines(parts[0], views, hilbert)
 
     def project(self, slices: range, views: slice, out: Array) -> None:
         most = _INTERVALS * self._spacing[2]
@@ -123,7 +132,7 @@ class Helical(Cone):
         shape = len(launch.views), *map(len, nodes[::-1])
         shares = self._shares[: math.prod(shape)].reshape(shape)
         x, y, z, _ = grid.placement @ (*(each.start for each in nodes), 1)
-        (low, low_slope), (high, high_slope) = helix.window(SHARE_MARGIN)
+        (low, low_slope), (high, high_slope) = self._window
         # The order is that of both kernels' parameters.
         numbers = {
             "x0": x, "y0": y, "z0": z,

@@ -6,6 +6,20 @@ import numba
 import numpy as np
 
 
+@numba.njit(nogil=True, cache=True, fastmath=True)
+def differentiate(
+    first: int, last: int, block: np.ndarray, parts: np.ndarray, by_view: np.ndarray,
+    apart: np.ndarray, divergence: float,
+) -> None:  # fmt: skip
+    for view in range(first, last):
+        rate, center, drift = by_view[view]
+        for row, n in np.ndindex(block.shape[1:]):
+            here, fan = block[view, row, n], (n - center) * divergence
+            change = block[view + apart[view], row, n] - here
+            parts[0, view, row, n] = here * (1 + fan * fan + drift)
+            parts[1, view, row, n] = change * rate - here * fan * divergence
+
+
 @numba.njit(nogil=True, cache=True, inline="always")
 def _window(height: float, low: float, high: float, taper: float) -> float:
     rise = min(max(min(height - low, high - height) / (taper * (high - low)), 0.0), 1.0)

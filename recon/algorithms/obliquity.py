@@ -35,25 +35,36 @@ class Obliquity:
         # Usually the source and the detector move as one, and all views have the same weights.
         self._is_rigid = np.allclose(terms, terms[:, :1], 1e-9, 1e-9 * np.sqrt(terms[2].max()))
         self._terms = terms[:, :1] if self._is_rigid else terms.astype(np.float32)
+        # Parallel rays all have one weight.
+        columns = np.arange(1 if path.is_parallel else geometry.columns)
+        self._u = (columns - orbit.center).astype(self._terms.dtype)
+        # These paths come back to the same rows for every group of views.
+        self._is_kept = self._is_rigid and bool(path.is_parallel or geometry.helix)
 
     def memory(self, views: int, rows: int) -> int:
-        planes = 24 if self._is_rigid else 8 * views
-        return self._terms.nbytes + planes * rows * self._geometry.columns
+        lines = 6 * (self._geometry.rows if self._is_kept else rows)
+        lines = lines if self._is_rigid else 2 * views * rows
+        return self._terms.nbytes + 4 * lines * len(self._u)
 
     def allocate(self, device: Device) -> None:
-        geometry, dtype = self._geometry, self._terms.dtype
-        u = np.arange(geometry.columns) - geometry.orbit.center
+        geometry, dtype, self._xp = self._geometry, self._terms.dtype, device.xp
         v = (np.arange(geometry.rows) - geometry.orbit.center_row) * (geometry.rows > 1)
-        self._u, self._v = device.put(u.astype(dtype)), device.put(v.astype(dtype)[:, None])
-        self._on_device, self._xp = device.put(np.ascontiguousarray(self._terms)), device.xp
+        self._u, self._v = device.put(self._u), device.put(v.astype(dtype)[:, None])
+        self._on_device = device.put(np.ascontiguousarray(self._terms))
+        if self._is_kept:
+            self._plane = self._weights(self._on_device, self._v)
 
     def apply(self, block: Array, views: slice, rows: range) -> None:
-        a, b, one, by_u, by_uu, by_v, by_uv, by_vv = (
-            self._on_device if self._is_rigid else self._on_device[:, views]
-        )
-        u, v, xp = self._u, self._v[rows.start : rows.stop], self._xp
+        if self._is_kept:
+            block *= self._plane[:, rows.start : rows.stop]
+        else:
+            terms = self._on_device if self._is_rigid else self._on_device[:, views]
+            block *= self._weights(terms, self._v[rows.start : rows.stop])
+
+    def _weights(self, terms: Array, v: Array) -> Array:
+        (a, b, one, by_u, by_uu, by_v, by_uv, by_vv), u, xp = terms, self._u, self._xp
         weights = (by_v + by_uv * u) + by_vv * v
         weights *= v
         weights += one + (by_u + by_uu * u) * u
         xp.divide(abs(a + b * u), xp.sqrt(weights, out=weights), out=weights)
-        block *= weights.astype(np.float32, copy=False)
+        return weights.astype(np.float32, copy=False)

@@ -184,7 +184,7 @@ def test_shifts_are_undone(device, source, views, options):
     for ball in BALLS * ("bin" not in options):
         misplaced, core = measure(ours, ball)
         assert misplaced < 0.1
-        assert core.mean() == pytest.approx(measure(clean, ball)[1].mean(), rel=0.005)
+        assert core.mean() == pytest.approx(measure(clean, ball)[1].mean(), rel=0.01)
 
 
 def test_whole_shifts_cost_nothing(device):

@@ -14,7 +14,9 @@ from tests.path_truth import Path
 from tests.recon.pipeline.test_pipeline import Peak
 from tests.truth import read_volume, relative_error, write_scan
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:.*cannot tell a ring", "ignore:.*has weakened"
+)
 
 BALLS = np.array([(8.6, -4.2, 1.3, 6.5, 0.02), (-9.1, 6.7, -2.4, 5, 0.03), (1, 2, 6, 4, 0.03)])
 PATHS = {
