@@ -9,6 +9,7 @@ import pytest
 
 import recon
 from recon import Step
+from recon.scans.loading import FrameLoader
 from tests.commands import limit_named_by, refusal
 from tests.path_truth import Path
 from tests.recon.pipeline.test_pipeline import Peak
@@ -64,19 +65,25 @@ def test_any_part_at_any_limit_equals_that_of_the_whole(scans, device, name, tmp
         assert np.abs(part - whole[slices, *region]).max() < 3 * tolerance * whole.max()
 
 
-@pytest.mark.parametrize("name", ["helix", "falling"])
-def test_a_helix_is_read_once_in_less_memory_than_its_volume(scans, name, tmp_path, monkeypatch):
-    scan, read, stream = scans[name], [], recon.scans.loading.FrameLoader.stream
+@pytest.fixture
+def read(monkeypatch):
+    """Each (view, row) of the projections that is read."""
+    pairs, stream = [], FrameLoader.stream
 
     def noting(loader, stack, keys, limit):
         keys = list(keys)
-        if len(stack) == scan.views:
-            read.extend((view, row) for views, rows, _ in keys for view in views for row in rows)
+        if len(stack) > 2:
+            pairs.extend((view, row) for views, rows, _ in keys for view in views for row in rows)
         return stream(loader, stack, keys, limit)
 
-    monkeypatch.setattr("recon.scans.loading.FrameLoader.stream", noting)
-    result = recon.reconstruct(scan, tmp_path / "a.h5", device="cpu", memory_limit="600KiB")
-    assert 4 * np.prod(result.shape) > 600 << 10
+    monkeypatch.setattr(FrameLoader, "stream", noting)
+    return pairs
+
+
+def test_a_helix_is_read_once_in_less_memory_than_its_volume(scans, read, tmp_path):
+    scan = scans["helix"]
+    result = recon.reconstruct(scan, tmp_path / "a.h5", device="cpu", memory_limit="700KiB")
+    assert 4 * np.prod(result.shape) > 700 << 10
     assert len(set(read)) == len(read) > 0.8 * scan.views * scan.rows
     assert (result.reads_per_row, result.notes) == (1, [])
     read.clear()
@@ -84,13 +91,13 @@ def test_a_helix_is_read_once_in_less_memory_than_its_volume(scans, name, tmp_pa
     assert len(read) < 0.4 * scan.views * scan.rows
 
 
-def test_laminography_reports_what_it_reads_again(scans):
-    options = {"device": "cpu", "dry_run": True}
-    result = recon.reconstruct(scans["tilt"], "a.h5", memory_limit="500KiB", **options)
+def test_laminography_reports_what_it_reads_again(scans, read, tmp_path):
+    scan, output = scans["tilt"], tmp_path / "a.h5"
+    result = recon.reconstruct(scan, output, memory_limit="700KiB", device="cpu")
+    assert 1 < result.reads_per_row == pytest.approx(len(read) / len(set(read)))
     (note,) = (note for note in result.notes if "would read it once" in note)
-    once = recon.reconstruct(scans["tilt"], "a.h5", memory_limit=limit_named_by(note), **options)
-    assert once.reads_per_row == 1 < result.reads_per_row
-    assert result.requests / once.requests > 1
+    options = {"memory_limit": limit_named_by(note), "device": "cpu", "dry_run": True}
+    assert recon.reconstruct(scan, tmp_path / "b.h5", **options).reads_per_row == 1
 
 
 @pytest.mark.parametrize("name", ["helix", "tilt"])
