@@ -54,9 +54,9 @@ SCANNERS: list[Reader] = [nikon, bruker, ge, tescan, esrf]
 # In order of priority. Put an instrument before the general formats: `nexus` and `data_exchange`
 # take any file with an unknown suffix for HDF5, and `images` takes any folder.
 READERS: list[Reader] = [
+    imat,
     *SCANNERS,
     zeiss,
-    imat,
     als,
     nexus,
     data_exchange,

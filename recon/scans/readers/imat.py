@@ -11,28 +11,25 @@ from recon.scans.contents import ScanContents, ScanLocation, StoredAngles
 from recon.scans.lighting import MONITOR
 from recon.scans.readers import images
 from recon.scans.stacks import Stack
-from recon.scans.tables.imat import ImatLog, parse_log
+from recon.scans.tables.imat import PROBE, ImatLog, is_log, parse_log
 from recon.settings.text import read_text
 
 _SUFFIXES = (".txt", ".log", ".csv")
 _LARGEST_LOG = 16 * MIB
 # A folder with more text files than this is not searched for a log.
 _MOST_TEXTS = 32
-_PROBE = 4096
 
 
-def _is_log(path: Path, word: bytes) -> bool:
+def _is_log(path: Path, kind: str) -> bool:
     try:
-        with open(path, "rb") as file:
-            start = file.read(_PROBE).lower()
+        with open(path, encoding="utf-8", errors="replace") as file:
+            start = file.read(PROBE).lower()
     except OSError:
         return False
-    return word in start and any(
-        each in start for each in (b"angle:", b"monitor 3", b"image counter")
-    )
+    return is_log(start) and kind in start
 
 
-def _logs_of(folder: Path, word: bytes = b"projection") -> list[Path]:
+def _logs_of(folder: Path, kind: str = "projection") -> list[Path]:
     """The logs in a folder of frames, or else those beside it that are named after it."""
     whole = Path(os.path.abspath(folder))
     for place, prefix in ((folder, ""), (whole.parent, whole.name.lower())):
@@ -40,7 +37,7 @@ def _logs_of(folder: Path, word: bytes = b"projection") -> list[Path]:
         texts = [place / n for n in listed if n.lower().endswith(_SUFFIXES) and n[0] != "."]
         if prefix:
             texts = [file for file in texts if _is_named_after(file, prefix)]
-        if len(texts) <= _MOST_TEXTS and (logs := [each for each in texts if _is_log(each, word)]):
+        if len(texts) <= _MOST_TEXTS and (logs := [each for each in texts if _is_log(each, kind)]):
             return logs
     return []
 
@@ -53,7 +50,7 @@ def _is_named_after(log: Path, folder: str) -> bool:
 
 def _logs(location: ScanLocation) -> list[Path]:
     if (path := location.path).suffix.lower() in _SUFFIXES and path.is_file():
-        return [path] if _is_log(path, b"projection") else []
+        return [path] if _is_log(path, "projection") else []
     if not images.sniff(location) or location.raw:
         return []
     return _logs_of(path if path.is_dir() else path.parent) if path.parent.is_dir() else []
@@ -120,6 +117,6 @@ def apply_logs(logs: list[Path], contents: ScanContents) -> None:
 
 def light_flats(flats: Stack, folder: Path) -> None:
     """Give a folder's flats the monitor's counts, if they have a log of their own."""
-    for path in _logs_of(folder, b"radiography")[:1]:
+    for path in _logs_of(folder, "radiography")[:1]:
         if (log := _read_log(path)) and log.counts is not None and len(log.counts) == len(flats):
             flats.lighting[MONITOR] = log.counts

@@ -1,25 +1,38 @@
 """The logs of ISIS's IMAT: a line for each frame, with its angle and the beam monitor's counts.
 
-Mon Mar  4 09:00:00 2024   Projection:  7  angle: 2.8   Monitor 3 before:  900   Monitor 3 after:  1040
-Mon Mar  4 09:00:00 2024,Projection,7,angle: 2.8,Monitor 3 before: 900,Monitor 3 after: 1040
-Mon Mar  4 09:00:00 2024,Projection,7,2.8,900,1040
-"""  # noqa: E501
+After the time, a line goes on in one of three ways. The last needs the log's heading.
 
+    Projection:  7  angle: 2.8   Monitor 3 before:  900   Monitor 3 after:  1040
+    Projection,7,angle: 2.8,Monitor 3 before: 900,Monitor 3 after: 1040
+    Projection,7,2.8,900,1040
+"""
+
+import csv
+import math
 import re
+import unicodedata
 from typing import NamedTuple
 
 import numpy as np
 
 from gdsbatch import InputError
 
-# A line for a view, or else for a flat or a dark, which has no angle.
-_ROW = re.compile(r'(?<![a-z])(projection|radiography|dark field)"?\s*+[:,;\t][\s",;]*+(?=\d)')
-_LABEL = re.compile(r"angle\s*+:|monitor\s*+\d*+\s*+(?:before|after)\s*+:")
-_TIME = re.compile(r"\d:\d\d")
+# A flat's line says "Radiography", and has no angle.
+_KIND = re.compile(r"(?<![a-z])(projection|radiography)(?![a-z])")
+# Each field's word in the heading, and the label that may stand before its value.
+_FIELDS = {
+    "counter": re.compile(r"(?:projection|radiography)\s*+:\s*+(\S*)"),
+    "angle": re.compile(r"angle\s*+:\s*+(\S*)"),
+    "before": re.compile(r"before\s*+:\s*+(\S*)"),
+    "after": re.compile(r"after\s*+:\s*+(\S*)"),
+}
+_LABELLED = re.compile(r"(?:projection|radiography)\W++\d++\W++(?:angle|monitor[\w\s]*+)\s*+:")
+# A log shows what it is within this many characters.
+PROBE = 4096
 
 
 class ImatLog(NamedTuple):
-    """The rows of one kind of frame, in the order of their numbers."""
+    """The lines of the views, or else of the flats, in the order of their numbers."""
 
     numbers: np.ndarray
     # None in a log of flats.
@@ -28,35 +41,62 @@ class ImatLog(NamedTuple):
     counts: np.ndarray | None
 
 
+def is_log(text: str) -> bool:
+    start = text[:PROBE].lower()
+    return bool(_LABELLED.search(start)) or ("image counter" in start and "image type" in start)
+
+
 def parse_log(text: str, origin: str) -> ImatLog | None:
-    """None if the text is not such a log."""
-    rows: dict[str, list[list[float]]] = {}
-    lines = text.lower().replace("\u2212", "-").splitlines()
-    for number, line in enumerate(lines, 1):
-        found = _ROW.search(line)
-        if found and (_TIME.search(line, 0, found.start()) or _LABEL.search(line)):
-            width = 4 if found[1] == "projection" else 3
-            values = _numbers(line[found.end() :], is_csv=found[0].rstrip(' "').endswith(","))
-            if len(values) not in (width - 2, width) or not np.isfinite(values).all():
-                raise InputError(f"{origin}, line {number}: a number is missing, or is damaged")
-            rows.setdefault(found[1], []).append([*values, 0, 0][:width])
-        elif number > 100 and not rows:
-            break
-    if not (chosen := rows.get("projection") or rows.get("radiography")):
+    """None if the text is not such a log, or lists no frame."""
+    if not is_log(text):
         return None
-    table = np.array(sorted(chosen))
-    if len(twice := np.flatnonzero(np.diff(table[:, 0]) == 0)):
-        raise InputError(f"{origin} has two lines for frame {table[twice[0], 0]:g}; keep one")
-    counts = table[:, -1] - table[:, -2]
-    degrees = table[:, 1] if "projection" in rows else None
-    return ImatLog(table[:, 0], degrees, counts if (counts > 0).all() else None)
+    lines = unicodedata.normalize("NFKC", text).lower().replace("\u2212", "-").splitlines()
+    rows: dict[str, list[list[float]]] = {"projection": [], "radiography": []}
+    heading: list[str] = []
+    for number, line in enumerate(lines, 1):
+        if "image counter" in line:
+            heading = _cells(line)
+        elif (kind := _KIND.search(line)) and (fields := _fields(_cells(line), heading)):
+            needed = ["counter", "angle"] if kind[1] == "projection" else ["counter"]
+            values = {name: _number(text) for name, text in fields.items()}
+            for name in (*needed, *values):
+                if not math.isfinite(values.get(name, math.nan)):
+                    raise InputError(f"{origin}, line {number}: there is no number for '{name}'")
+            rows[kind[1]].append([values.get(name, 0) for name in _FIELDS])
+    if not (chosen := rows["projection"] or rows["radiography"]):
+        return None
+    numbers, degrees, before, after = np.array(sorted(chosen)).T
+    if len(twice := numbers[1:][np.diff(numbers) == 0]):
+        raise InputError(f"{origin} has two lines for frame {twice[0]:g}; keep one")
+    counts = after - before if (after > before).all() else None
+    return ImatLog(numbers, degrees if rows["projection"] else None, counts)
 
 
-def _numbers(text: str, is_csv: bool) -> list[float]:
-    # Where commas do not part the cells, they may mark decimals.
-    text = text if is_csv else re.sub(r"(?<=\d),(?=\d)", ".", text)
-    cells = re.findall(r'[^\s,;"]+', _LABEL.sub(" ", text))
+def _cells(line: str) -> list[str]:
+    """A line whose kind is followed by a colon is one cell, and its commas may mark decimals."""
+    if _FIELDS["counter"].search(line) or len(line) > PROBE:
+        return [line]
+    mark = next((mark for mark in ";\t" if mark in line), ",")
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=mark))]
+
+
+def _fields(cells: list[str], heading: list[str]) -> dict[str, str]:
+    """The text of each field, by its label or else by the heading. A title has none."""
+    fields = {}
+    for name, label in _FIELDS.items():
+        labelled = (found[1] for cell in cells if (found := label.search(cell)))
+        headed = (cell for title, cell in zip(heading, cells, strict=False) if name in title)
+        if (text := next(labelled, None if len(cells) == 1 else next(headed, None))) is not None:
+            fields[name] = text
+    if fields and "counter" not in fields:
+        # Without a heading, the number follows the kind.
+        kinds = [place for place, cell in enumerate(cells[:-1]) if _KIND.fullmatch(cell)]
+        fields |= {"counter": cells[place + 1] for place in kinds}
+    return fields
+
+
+def _number(text: str) -> float:
     try:
-        return [float(cell) for cell in cells]
+        return float(text.strip(',;"').replace(",", "."))
     except ValueError:
-        return []
+        return math.nan

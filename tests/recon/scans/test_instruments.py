@@ -70,7 +70,7 @@ def test_zeiss_shifts_matter_and_can_be_replaced(tmp_path, device):
     ],
 )
 def test_a_parallel_scan_needs_no_flag(tmp_path, command, write, pixel):
-    assert parallel_error(run(command, write(tmp_path), tmp_path), pixel) < 0.1
+    assert parallel_error(run(command, write(tmp_path), tmp_path), pixel) < 0.07
     energy, _ = recon.open_scan(tmp_path)._facts().get("energy", (19, ""))
     assert energy == 19
 
@@ -176,7 +176,8 @@ def test_the_views_decide_on_which_side_a_stated_centre_lies(tmp_path):
         IMAT,
         "{t},Projection,{n},angle: {a},Monitor 3 before: {b},Monitor 3 after:  {c}",
         "{t},Projection,{n},{a},{b},{c}",
-        '"{t}";"Projection";{n};{comma};{b};{c}',
+        '"{t}";"Projection";{n};{comma};{b};{c};a remark',
+        "{t}\tProjection\t{n}\t{a}\t{b}\t{c}",
     ],
 )
 def test_imats_logs_pair_each_file_with_its_angle(tmp_path, line):
@@ -186,7 +187,8 @@ def test_imats_logs_pair_each_file_with_its_angle(tmp_path, line):
         comma = str(a).replace(".", ",")
         rows.append(line.format(t="Mon Mar  4 09:00:00 2024", n=n, a=a, comma=comma, b=7, c=8 + n))
     # The lines have been sorted by their angles.
-    text = "TIME STAMP,IMAGE TYPE,IMAGE COUNTER\n" + "\n".join(np.array(rows)[np.argsort(degrees)])
+    heading = "TIME STAMP,IMAGE TYPE,IMAGE COUNTER,PROJECTION ANGLE DEG,COUNTS BEFORE,COUNTS AFTER"
+    text = "\n".join([heading, *np.array(rows)[np.argsort(degrees)]])
     (log := tmp_path / "log.csv").write_text(text)
     for scan in map(recon.open_scan, (tmp_path, log, tmp_path / "a_*.fits")):
         assert scan.angles.tolist() == degrees
