@@ -8,6 +8,7 @@ After the time, a line goes on in one of three ways. The last needs the log's he
 """
 
 import csv
+import itertools
 import math
 import re
 import unicodedata
@@ -88,10 +89,10 @@ def _fields(cells: list[str], heading: list[str]) -> dict[str, str]:
         headed = (cell for title, cell in zip(heading, cells, strict=False) if name in title)
         if (text := next(labelled, None if len(cells) == 1 else next(headed, None))) is not None:
             fields[name] = text
-    if fields and "counter" not in fields:
-        # Without a heading, the number follows the kind.
-        kinds = [place for place, cell in enumerate(cells[:-1]) if _KIND.fullmatch(cell)]
-        fields |= {"counter": cells[place + 1] for place in kinds}
+    # Without a heading, the number follows the kind.
+    for cell, following in itertools.pairwise(cells if fields else ()):
+        if _KIND.fullmatch(cell):
+            fields.setdefault("counter", following)
     return fields
 
 
