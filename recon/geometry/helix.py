@@ -15,8 +15,8 @@ from recon.geometry.passes import Passes, find_passes
 
 # The widest spacing of the voxels at which shares are computed: within a slice, and along z.
 WIDEST_SPACING = 16, 8
-# Coverage is checked for about this many directions.
-_DIRECTIONS_CHECKED = 512
+# Coverage is checked for this many directions, or for enough to place a slice within half a row.
+_FEWEST_CHECKED = 128
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,8 @@ class Helix:
     def is_seen(self, z: np.ndarray) -> np.ndarray:
         """For rising heights, whether every level line through the field of view is measured."""
         heights, window = self.passes.table[:, :, 0].astype(float), self.window()
-        directions = np.arange(0, len(heights), max(len(heights) // _DIRECTIONS_CHECKED, 1))
+        checked = min(max(round(4 * self._height), _FEWEST_CHECKED), 1024)
+        directions = np.arange(0, len(heights), max(len(heights) // checked, 1))
         gaps = np.zeros(len(z) + 1, int)
         # The rim is what leaves the detector first.
         for turn in np.arange(24) * np.pi / 12:
@@ -130,10 +131,9 @@ def _radius(reach: float, source: float | None) -> float:
 
 def _count_gaps(starts: np.ndarray, ends: np.ndarray, z: np.ndarray) -> np.ndarray:
     """Each row holds intervals. The result's running sum counts the rows that miss each z."""
-    order = np.argsort(starts, axis=1)
-    starts, ends = (np.take_along_axis(each, order, axis=1) for each in (starts, ends))
+    # Sorted apart, the n-th end and the next start still enclose what no interval covers.
     beyond = np.full((len(starts), 1), np.inf)
-    first = z.searchsorted(np.hstack([-beyond, np.maximum.accumulate(ends, axis=1)]), "right")
-    stop = z.searchsorted(np.hstack([starts, beyond]), "left")
-    opened, closed = (np.bincount(each[stop > first], None, len(z) + 1) for each in (first, stop))
-    return opened - closed
+    lows, highs = np.hstack([-beyond, np.sort(ends)]), np.hstack([np.sort(starts), beyond])
+    is_gap = lows < highs
+    first, stop = z.searchsorted(lows[is_gap], "right"), z.searchsorted(highs[is_gap], "left")
+    return np.bincount(first, None, len(z) + 1) - np.bincount(stop, None, len(z) + 1)

@@ -61,6 +61,13 @@ class Job:
         """The rows of the file that these slices are made from."""
         return self.preparation(device).rows_read(self.geometry.needs(slices).rows)
 
+    def lines_read(self, device: Device, slices: range) -> int:
+        """Those rows, counted once for each view that is read."""
+        views, rows = self.geometry.needs(slices)
+        preparation = self.preparation(device)
+        read = preparation.views_read(slice(views.start, views.stop))
+        return (read.stop - read.start) * len(preparation.rows_read(rows))
+
     # These two allocate the job's buffers once it runs, so each run makes its own.
     def algorithm(self, device: Device) -> Algorithm:
         options = self.request.options

@@ -17,7 +17,7 @@ from recon.settings.parsing import LengthWithUnit, millimetres_in
 
 _COLUMNS: dict[str, list[Column]] = {
     "heights": [Column("height", "heights?|z|h")],
-    "shifts": [Column("column", "columns?|x|u"), Column("row", "rows?|y|v")],
+    "shifts": [Column("column shift", "columns?|x|u"), Column("row shift", "rows?|y|v")],
     "vectors": [Column("number")] * 12,
 }
 # Vectors say all that these would.

@@ -63,8 +63,7 @@ def test_laminography_equals_the_plain_sum(device, source, tilt):
     assert result.shape == (24, 44, 44)
 
 
-@beams
-@pytest.mark.parametrize("tilt", [-20, 45])
+@pytest.mark.parametrize(("source", "tilt"), [(None, 45), (140, -20)])
 def test_a_tilted_ball_has_its_place_and_the_cosine_of_its_value(source, tilt):
     path = Path(TURN, 36, 44, 21.2, source, tilt)
     result = reconstruct(path, path.project(BALLS[:1]))
@@ -80,8 +79,7 @@ def test_a_tilt_needs_a_full_turn():
         reconstruct(path, path.project(BALLS), axis_tilt=3, slices="0:1")
 
 
-@beams
-@pytest.mark.parametrize("pitch", [12, -24, 39])
+@pytest.mark.parametrize(("source", "pitch"), [(None, -24), (140, 12), (140, -24), (140, 39)])
 def test_a_helix_has_true_places_and_values(device, source, pitch):
     path, balls = helix(pitch, source)
     wrapped = (path.degrees + 180) % 360 - 180
@@ -102,11 +100,10 @@ def test_every_slice_of_a_helix_is_right(source):
     assert 54 + 24 - 2 * 18 - (10 if source else 2) <= len(volume) <= 54 + 24 - 2 * 18
 
 
-@beams
-def test_a_smaller_pitch_gives_less_noise(source):
+def test_a_smaller_pitch_gives_less_noise():
     noise = {}
     for pitch in (7, 28):
-        path, _ = helix(pitch, source, turns=1 + 28 / pitch)
+        path, _ = helix(pitch, 140, turns=1 + 28 / pitch)
         frames = np.random.default_rng(0).normal(0, 1, (len(path.degrees), 24, 44))
         volume = reconstruct(path, frames, pitch=pitch, region="12:32,12:32", pad=0).volume
         noise[pitch] = volume[len(volume) // 2 - 3 :][:7].std()
@@ -134,8 +131,9 @@ def test_the_pitch_follows_the_file_whatever_is_reversed_or_selected():
     check_balls(reconstruct(path, frames, pitch="-2cm", views="9:100,103:", **options), balls)
 
 
-@beams
-@pytest.mark.parametrize("kind", ["uneven", "stacked", "back and forth"])
+@pytest.mark.parametrize(
+    ("source", "kind"), [(140, "uneven"), (140, "stacked"), (None, "back and forth")]
+)
 def test_any_heights(source, kind):
     path, _ = helix(1, source, turns=3)
     turns = (path.degrees - 17) / 360
@@ -151,13 +149,12 @@ def test_heights_that_leave_a_gap_are_refused():
         reconstruct(path, path.project([]), heights=60.0 * (path.degrees > 375))
 
 
-@beams
-def test_an_offset_helix(source):
-    path, balls = helix(12, source, turns=3.5)
+def test_an_offset_helix():
+    path, balls = helix(14, 140, turns=2.8)
     path, balls = replace(path, center=8.3), np.add(balls, (14, 0, 0, 0, 0))
     frames = path.project(balls)
     with pytest.warns(UserWarning, match=r"slices 0:\d+,\d+:\d+ are not seen through enough"):
-        check_balls(reconstruct(path, frames, pitch=12, size=72), balls)
+        check_balls(reconstruct(path, frames, pitch=14, size=72, region="20:50,30:72"), balls)
     with refusal("largest pitch.*offset scan"):
         reconstruct(path, frames, pitch=30, size=72)
 

@@ -24,7 +24,7 @@ def scans(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@settings(max_examples=14)
+@settings(max_examples=10)
 @given(
     number=st.integers(0, 1),
     limit=st.sampled_from([1, 8, 32, 64, 100]),

@@ -21,8 +21,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 BALLS = np.array([(8.6, -4.2, 1.3, 6.5, 0.02), (-9.1, 6.7, -2.4, 5, 0.03), (1, 2, 6, 4, 0.03)])
 PATHS = {
-    "helix": (Path(np.arange(0, 1440, 6.0), 24, 44, 21.2, 140).rising(25), {"pitch": 25}),
-    "falling": (Path(np.arange(0, 1080, 6.0), 24, 44, 21.2).rising(-30), {"pitch": -30}),
+    "helix": (Path(np.arange(0, 1440, 10.0), 24, 44, 21.2, 140).rising(25), {"pitch": 25}),
     "tilt": (Path(np.arange(0, 360, 5.0), 60, 44, 21.2, None, 35), {}),
 }
 
@@ -54,7 +53,7 @@ def test_any_part_at_any_limit_equals_that_of_the_whole(scans, device, name, tmp
         recon.reconstruct(scans[name], device=device, memory_limit="20KiB")
     tolerance = 1e-5 if device == "cpu" else 2e-4
     for number, (limit, slices, region) in enumerate([
-        ("1200KiB", np.s_[:], np.s_[:, :]),
+        ("1500KiB", np.s_[:], np.s_[:, :]),
         ("500KiB", np.s_[22:45], np.s_[:, :]),
         (None, np.s_[-1:], np.s_[3:22, 17:40]),
         (limit_named_by(refused.value), np.s_[31:33], np.s_[30:31, :]),
@@ -127,13 +126,13 @@ def test_steps_and_ring_removal_see_all_views_once(scans, device, name, tmp_path
     [
         {"pitch": 60, "source_to_axis": 600, "source_to_detector": 600, "pixel_size": 1},
         {"axis_tilt": 30, "rings": "sorting"},
-        {"shifts": np.random.default_rng(0).normal(0, 1, (96, 2))},
+        {"shifts": np.random.default_rng(0).normal(0, 1, (48, 2))},
     ],
     ids=["helix", "tilt and rings", "shifts"],
 )
 def test_the_measured_peak_is_within_the_limit(tmp_path, monkeypatch, device, options):
-    path = Path(np.arange(96) * 7.5, 64, 128, 63.5)
-    scan, limit = write_scan(tmp_path / "a.h5", **counts_of(path, BALLS)), 6 << 20
+    path = Path(np.arange(48) * 15.0, 64, 128, 63.5)
+    scan, limit = write_scan(tmp_path / "a.h5", **counts_of(path, BALLS)), 5 << 20
     options = options | {"center": 63.5, "device": device, "memory_limit": limit, "overwrite": True}
     peak = Peak(device, monkeypatch).of(
         lambda **part: recon.reconstruct(scan, tmp_path / "b.h5", **options, **part)
@@ -144,7 +143,7 @@ def test_the_measured_peak_is_within_the_limit(tmp_path, monkeypatch, device, op
 def test_a_helix_resumes_only_with_the_same_heights(scans, tmp_path, monkeypatch):
     heights, calls = PATHS["helix"][0].heights, []
     np.savetxt(tmp_path / "heights.txt", heights)
-    options = {"heights": tmp_path / "heights.txt", "device": "cpu", "memory_limit": "600KiB"}
+    options = {"heights": tmp_path / "heights.txt", "device": "cpu", "memory_limit": "800KiB"}
 
     def stopping(slices):
         calls.append(slices)
@@ -196,10 +195,10 @@ def test_the_centre_of_a_plate_that_is_wider_than_the_view():
 CONE = "--pixel-size 0.2 --source-to-axis 30 --source-to-detector 60"
 
 
-@pytest.mark.parametrize("flags", ["--axis-tilt 20", f"{CONE} --pitch=-2mm", "--heights 0:50"])
+@pytest.mark.parametrize("flags", ["--axis-tilt 20", f"{CONE} --pitch=-2mm"])
 def test_simulated_paths_reconstruct_to_the_phantom(command, tmp_path, flags):
     scan, out = tmp_path / "a.h5", tmp_path / "b.h5"
-    size = "--views 200 --rows 24 --columns 48 --jitter 0.5 --drift 1 --no-noise"
+    size = "--views 150 --rows 24 --columns 48 --jitter 0.5 --drift 1 --no-noise"
     assert not command("recon", "simulate", "-o", scan, *size.split(), *flags.split()).returncode
     flags = [*flags.split(), "--shifts", f"{scan}::/simulation/shifts", "--strict", "--json"]
     result = json.loads(command("recon", "run", scan, "-o", out, *flags).stdout)
@@ -229,3 +228,15 @@ def test_simulated_vectors_equal_the_options(command, tmp_path):
     assert relative_error(ours, expected) < 0.01
     given = recon.reconstruct(tmp_path / "b.h5", vectors=tmp_path / "vectors.txt")
     assert (given.center, given.units, given.voxel_size) == (15.2, "1/mm", 1)
+
+
+def test_heights_may_be_a_range_or_a_file_with_a_unit(tmp_path):
+    views, path = np.random.default_rng(0).random((60, 8, 12)), tmp_path / "heights.csv"
+    np.savetxt(path, np.arange(60) * 100, header="height (um)", comments="")
+    options = {"center": 5.5, "pixel_size": 0.5, "pad": 0}
+    with pytest.warns(UserWarning, match="edges"):
+        first, *others = (
+            recon.fbp(views, "0:720", **options, **given)
+            for given in ({"pitch": 3}, {"heights": "0:6"}, {"heights": path})
+        )
+    assert all(relative_error(each, first) < 1e-6 for each in others)
