@@ -30,6 +30,9 @@ def found_sense(
     scan = selection.scan
     if not (scan._source.is_sense_open and selection.source) or _SETTLING & scan._given.keys():
         return {}
+    if selection.options.reverse_angles:
+        # An earlier search has already turned it back.
+        return {}
     if not trajectory_of(selection).orbit.is_circle:
         messages.warn(
             "the scan's files do not say which way the sample turned, and that is tested only on "
