@@ -5,9 +5,9 @@ import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ _STAGING_SHARE = 16
 _MOST_STAGING = 256 * MIB
 _LARGEST_BUFFER = 32 * MIB
 # Python takes about a millisecond for each batch, however large, so fast storage needs these.
-_LARGE_BUFFERS, _LARGE_BUFFER = 3, 512 * MIB
+_LARGE_BUFFER, _MOST_LARGE_BUFFERS = 512 * MIB, 6
 _SMALLEST_BUFFER = 4 * BLOCK
 _USUAL_BUFFERS = 4
 # Transfers are cut at the size where a request costs this fraction of what its bytes do.
@@ -78,9 +78,12 @@ class Fetcher:
         self.engine = self._client.engine
         self._staging = Staging(self.engine, device, size, count)
         self._large = Staging(self.engine, device, 0, 0)
-        self._threads = ThreadPoolExecutor(count, "gdsbatch-read", device.start_thread)
+        self._threads = ThreadPoolExecutor(
+            max(count, _MOST_LARGE_BUFFERS * device.is_gpu), "gdsbatch-read", device.start_thread
+        )
         self._waiting: dict[Flow, deque[_Batch]] = {}
         self._flows: weakref.WeakSet[Flow] = weakref.WeakSet()
+        self._borrowers: set[Future[None]] = set()
         self._lock = threading.Lock()
         self._closed = False
         try:
@@ -95,23 +98,28 @@ class Fetcher:
         self.large_limits = self.limits
         log.info("%d staging buffers on %s, %s", count, device, self.limits)
 
-    def add_large_buffers(self, most: int) -> int:
-        """Where it pays, let `large_limits` plan for more staging, of up to `most` bytes in all.
+    def add_large_buffers(self, most: int, count: int) -> int:
+        """Where it pays, let `large_limits` plan for `count` more buffers, of `most` bytes in all.
 
         Returns the bytes. Like all staging, they are allocated only when they are needed.
         """
-        size = min(round_down(most // _LARGE_BUFFERS), _LARGE_BUFFER)
+        size = min(round_down(most // count), _LARGE_BUFFER)
         # Registered buffers must fit the GPU's BAR1 window.
         is_possible = self.device.is_gpu and not self.engine.registers
         if not (is_possible and self.pace.is_memory and size >= 2 * self.limits.staging):
             return 0
-        self._large = Staging(self.engine, self.device, size, _LARGE_BUFFERS)
+        self._large = Staging(self.engine, self.device, size, count)
         self.large_limits = replace(self.limits, staging=size)
-        return size * _LARGE_BUFFERS
+        return size * count
 
     def start(self, plan: ReadPlan, deliver: Deliver, flow: Flow) -> list[Future[None]]:
         """Queue a plan's batches. `deliver` must be done with the buffer when it returns."""
         fetch = functools.partial(self._fetch, plan, deliver, flow)
+        if flow.is_awaited and plan.batches == 1:
+            # Handing it to another thread would take longer than a small read does.
+            with self._in_use(flow), self.device.current():
+                fetch(0)
+            return []
         return self._queue([functools.partial(fetch, n) for n in range(plan.batches)], flow)
 
     def start_tasks(self, tasks: list[Task], flow: Flow) -> list[Future[None]]:
@@ -119,6 +127,20 @@ class Fetcher:
         return self._queue(
             [functools.partial(self._client.perform, tasks, self._paths, flow)], flow
         )
+
+    @contextmanager
+    def _in_use(self, flow: Flow) -> Iterator[None]:
+        """Keep `close` waiting, as it waits for its own threads."""
+        done: Future[None] = Future()
+        with self._lock:
+            self.check_open()
+            self._flows.add(flow)
+            self._borrowers.add(done)
+        try:
+            yield
+        finally:
+            self._borrowers.remove(done)
+            done.set_result(None)
 
     def _queue(self, fetches: list[Callable[[], None]], flow: Flow) -> list[Future[None]]:
         batches = [_Batch(Future(), fetch) for fetch in fetches]
@@ -161,6 +183,7 @@ class Fetcher:
             for flow in self._flows:
                 flow.has_ended = True
         self._threads.shutdown()
+        wait(self._borrowers.copy())
         self.free_idle_staging()
         self._client.close()
 

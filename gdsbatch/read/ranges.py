@@ -75,7 +75,7 @@ def fetch_to(
         scatter.copy_ranges(fetcher.device, *places, parts.size)
         fetcher.device.synchronize()
 
-    futures = fetcher.start(coalesce(requests, fetcher.limits), deliver, Flow())
+    futures = fetcher.start(coalesce(requests, fetcher.limits), deliver, Flow(is_awaited=True))
     try:
         finish(futures)
     finally:

@@ -1,5 +1,7 @@
 """Slabs. A slab is read as one array: the result of one key, or of several thin adjacent keys."""
 
+import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,16 +13,16 @@ from gdsbatch.read.boxes import BoxCutter, Boxes
 from gdsbatch.read.coalesce import Limits
 from gdsbatch.read.decoder import decoder_of
 from gdsbatch.read.gather import Gatherer, Lines
-from gdsbatch.runtime.device import Array
+from gdsbatch.runtime.device import Array, address_of, device_of
+from gdsbatch.transport import scatter
 
 # Planning a box takes about as long as copying this many bytes. Keys with smaller boxes are joined,
 # which saves planning but costs a copy.
 _THIN = 1 << 14
 _MANY_BOXES = 64
-_LARGEST_JOINED, _SHARE = 64 << 20, 32
 # For bitshuffle, a box is read again if the estimated length was too short, so it is only
 # a little of what a window reads of its chunk.
-_BLOCKS_IN_A_BOX = 2
+_BLOCKS_IN_A_BOX, _SHARE = 2, 32
 
 
 class Slab(NamedTuple):
@@ -53,6 +55,23 @@ class Slab(NamedTuple):
             part = array[(*[slice(None)] * self.axis, slice(start, start + length))]
             yield part.copy().reshape(self.shape)
 
+    def results_at_once(self, array: Array) -> Iterator[Array]:
+        """As `results`, in one launch. It holds them all, until each has been taken."""
+        device, item = device_of(array), array.itemsize
+        lines = math.prod(array.shape[: self.axis])
+        line = array.nbytes // lines // self.keys
+        with device.current():
+            xp = device.xp
+            results = deque([xp.empty(self.shape, array.dtype) for _ in range(self.keys)])
+            table = np.zeros((self.keys, scatter.COLUMNS), np.int64)
+            table[:, scatter.SOURCE] = address_of(array) + line * np.arange(self.keys)
+            table[:, scatter.TARGET] = [address_of(each) for each in results]
+            table[:, scatter.COUNTS] = 1, lines, line // item
+            strides = np.array([[0, line * self.keys, item, 0, line, item]])
+            scatter.scatter(device, table, strides, array.dtype)
+        while results:
+            yield results.popleft()
+
 
 def column_of(slabs: Iterable[Slab], name: str) -> np.ndarray:
     """One field of `Boxes`, concatenated over the slabs."""
@@ -65,9 +84,10 @@ def slabs_of(
     selections: Iterable[Selection],
     limits: Limits,
     room: int,
+    most: int,
     gatherer: Gatherer | None = None,
 ) -> Iterator[Slab]:
-    """Turn selections into slabs, joining thin adjacent ones, for windows of `room` bytes.
+    """Turn selections into slabs, joining thin adjacent ones up to `most` bytes.
 
     Planning costs the same for a thick slab as for a thin one.
     """
@@ -75,8 +95,6 @@ def slabs_of(
     if decoder.framing:
         a_little = min(room // _SHARE // len(layout.extents.chunk), largest)
         largest = max(_BLOCKS_IN_A_BOX * decoder.framing.block, _THIN, a_little)
-    # Joined slabs are of one size, so that each can reuse the memory of an earlier one.
-    most = min(_LARGEST_JOINED, room // _SHARE)
     cutter, waiting = BoxCutter(layout, largest), iter(selections)
 
     def alone(selection: Selection) -> Slab:

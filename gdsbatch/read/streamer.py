@@ -4,7 +4,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 
 from gdsbatch.formats.layout import Layout
@@ -14,9 +14,10 @@ from gdsbatch.read.decoder import decoder_of
 from gdsbatch.read.fetcher import Fetcher, finish, staging_for
 from gdsbatch.read.gather import Gatherer
 from gdsbatch.read.slab import Slab
-from gdsbatch.read.window import Window, windows_of
+from gdsbatch.read.window import InOrder, Window, windows_of
 from gdsbatch.runtime.device import Array, Device
 from gdsbatch.runtime.mounts import is_in_memory
+from gdsbatch.runtime.sizes import BLOCK, round_up
 from gdsbatch.transport.queue import Flow
 from gdsbatch.transport.transfers import TransferError
 
@@ -41,7 +42,12 @@ def _staging(layout: Layout, device: Device, limit: int) -> tuple[int, int]:
         return staging_for(limit, whole, largest=limit)
     if decoder.needs_whole_chunks or (decoder.is_needed and not device.is_gpu):
         return staging_for(limit, whole, _DECODING_THREADS)
-    return staging_for(limit, whole if decoder.is_needed else 0)
+    if decoder.is_needed:
+        return staging_for(limit, whole)
+    size, count = staging_for(limit)
+    if len(layout.files) == 1:
+        size = min(size, round_up(layout.files[0].size) + 4 * BLOCK)
+    return size, count
 
 
 def reading_overhead(layout: Layout, device: Device, limit: int) -> int:
@@ -75,10 +81,10 @@ class Streamer:
         self.room = limit - reading_overhead(layout, device, limit)
         size, count = _staging(layout, device, limit)
         self.fetcher = Fetcher(layout.files, device, engine, size, count, tally)
-        # A buffer that is decoded has a second one to decode into.
+        # A buffer that is decoded has a second one to decode into, and is in use for twice as long.
         copies, is_whole = 1 + decoder_of(layout).is_needed, decoder_of(layout).needs_whole_chunks
         share = 0 if is_whole else self.room // _LARGE_STAGING_SHARE // copies
-        self._large_staging = copies * self.fetcher.add_large_buffers(share)
+        self._large_staging = copies * self.fetcher.add_large_buffers(share, 3 * copies)
         is_memory = self.fetcher.pace.is_memory
         self._gatherer = Gatherer.for_layout(layout, device) if is_memory else None
         self._cannot_stall = is_memory and is_in_memory(layout.files[0].path)
@@ -125,19 +131,21 @@ class Streamer:
 
     def read(self, windows: Iterator[Window], room: int = 0) -> Generator[Array, None, None]:
         self.fetcher.check_open()
-        flow, sequential = Flow(), ThreadPoolExecutor(1, "gdsbatch-blocks")
+        flow, sequential = Flow(), InOrder()
         reading: deque[_Reading] = deque()
         upcoming: Window | None = None
         held, room = 0, room or self.room - self._large_staging
         # Fast storage would finish the second window while the third was being planned.
-        ahead = 3 if self.fetcher.pace.is_fast else 2
+        is_fast, is_plain = self.fetcher.pace.is_fast, not decoder_of(self.layout).is_needed
+        ahead = 3 if is_fast else 2
         try:
             while True:
                 while len(reading) < ahead and (upcoming := upcoming or self._plan_next(windows)):
-                    if reading and held + upcoming.nbytes > room:
+                    if reading and held + upcoming.nbytes > room - upcoming.joined_bytes * is_fast:
                         break
                     if upcoming.nbytes > room:
                         self.fetcher.free_idle_staging(large_only=True)
+                    flow.is_awaited = is_plain and not (reading or upcoming.after)
                     reading.append(self._start(upcoming, flow, sequential))
                     held += upcoming.nbytes
                     upcoming = None
@@ -153,17 +161,19 @@ class Streamer:
                 if arrays[0][0].keys == 1:
                     # Bind it to no variable, so that it is freed as soon as the caller drops it.
                     yield arrays.popleft()[1]
+                elif is_fast and self.device.is_gpu:
+                    yield from Slab.results_at_once(*arrays.popleft())
                 else:
                     yield from Slab.results(*arrays.popleft())
         finally:
             flow.has_ended = True
-            sequential.shutdown(wait=False, cancel_futures=True)
+            sequential.close()
 
     def _plan_next(self, windows: Iterator[Window]) -> Window | None:
         with self.device.nvtx_range("gdsbatch: plan a window"):
             return next(windows, None)
 
-    def _start(self, window: Window, flow: Flow, sequential: Executor) -> _Reading:
+    def _start(self, window: Window, flow: Flow, sequential: InOrder) -> _Reading:
         log.debug("window of %d slab(s), %d bytes", len(window.slabs), window.nbytes)
         with self.device.nvtx_range("gdsbatch: start a window"):
             arrays, futures = window.start(self.fetcher, flow, sequential)

@@ -1,8 +1,8 @@
 """Windows: consecutive keys whose reads are planned together."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +43,28 @@ def _requests(layout: Layout, slabs: list[Slab]) -> Requests:
     return Requests(layout.extents.file[extent], offset, column_of(slabs, "span"))
 
 
+class InOrder:
+    """Runs the work of up to two windows at once, in the order in which it was given."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(2, "gdsbatch-blocks")
+        self._last: list[Future[None]] = []
+
+    def start(self, work: Callable[[], None], follows: bool) -> Future[None]:
+        """With `follows`, the work begins only when the one before it has ended."""
+        before = self._last if follows else []
+
+        def run() -> None:
+            wait(before)
+            work()
+
+        self._last = [self._threads.submit(run)]
+        return self._last[0]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
 @dataclass(eq=False)
 class Window:
     """Slabs that are read together. `before` and `after` are other windows' adjacent slabs."""
@@ -57,6 +79,7 @@ class Window:
     def __post_init__(self) -> None:
         self._requests = sum(slab.requests for slab in self.slabs)
         self.nbytes = sum(slab.nbytes for slab in self.slabs)
+        self.joined_bytes = max([slab.nbytes for slab in self.slabs if slab.keys > 1], default=0)
 
     @functools.cached_property
     def _plan(self) -> ReadPlan:
@@ -77,12 +100,12 @@ class Window:
         return Counts(0, len(sizes), sum(sizes))
 
     def start(
-        self, fetcher: Fetcher, flow: Flow, sequential: Executor
+        self, fetcher: Fetcher, flow: Flow, sequential: InOrder
     ) -> tuple[list[Array], list[Future[None]]]:
         """Allocate the results on the caller's stream, and queue the reads that fill them.
 
-        `sequential` has one thread. It runs bitshuffle windows, which can be planned only after
-        earlier windows have been read.
+        `sequential` runs bitshuffle windows. One can be planned only after the window before it has
+        found where its blocks begin, if they share a chunk.
         """
         device, layout, dtype = fetcher.device, self.layout, self.layout.dtype
         with device.current():
@@ -102,7 +125,9 @@ class Window:
         slabs, targets = zip(*filled, strict=True)
         delivery = Delivery(layout, fetcher, flow, slabs, targets, allocated)
         if framing := decoder_of(layout).framing:
-            return arrays, [sequential.submit(deliver_blocks, delivery, framing, self.limits)]
+            work = functools.partial(deliver_blocks, delivery, framing, self.limits)
+            follows = any(slab.shares_a_chunk(self.slabs[0]) for slab in self.before)
+            return arrays, [sequential.start(work, follows)]
         start = delivery.start_decoding if decoder_of(layout).is_needed else delivery.start_plain
         return arrays, futures + start(self._plan)
 
@@ -134,14 +159,17 @@ def windows_of(
         own = large_limits if 4 * limits.staging < nbytes <= room else limits
         return Window(layout, slabs, before, after, own, gatherer)
 
-    largest = room // 2
+    # Joined slabs are of one size, so that each can reuse the memory of an earlier one. On fast
+    # storage they are larger, and there is room to split one into all of its results at once.
+    joined = min(4 * _FIRST_WINDOW, room // 12) if pace.is_fast else min(_FIRST_WINDOW, room // 32)
+    largest = (room - joined * pace.is_fast) // 2
     target, enough = min(_FIRST_WINDOW, largest), pace.costs.size_for(_OVERHEAD)
     slabs: list[Slab] = []
     before: list[Slab] = []
     # `cut` is the last position where the window can end without sharing a chunk with the next.
     nbytes = boxes = cut = 0
     needs_whole_chunks = decoder_of(layout).needs_whole_chunks
-    for slab in slabs_of(layout, selections, limits, room, gatherer):
+    for slab in slabs_of(layout, selections, limits, room, joined, gatherer):
         if slabs and not (needs_whole_chunks and slab.shares_a_chunk(slabs[-1])):
             cut = len(slabs)
         while slabs and (

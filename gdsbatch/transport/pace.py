@@ -30,15 +30,15 @@ _LEAST_BYTES = 64 * MIB
 _LATENCY_SAMPLES, _LARGE_SAMPLES = 5, 4
 _LEAST_DEPTH = 4
 _SECONDS_VALID = 300.0
-# What one core copies from a file in memory. More threads than cores only get in each other's way,
-# and the kernel lets few fill one file at once.
+# What one core copies from a file in memory. An eighth of the cores is left for Python, which all
+# the others wait for. The kernel lets few threads fill one file at once.
 _MEMORY = CostModel(seconds_per_request=1.5e-6, bytes_per_second=3e9)
 _MOST_THREADS, _THREADS_FOR_ONE_FILE = 32, 6
 
 
 def _memory_pace(client: Client, threads: int) -> Pace:
     """Readers and writers share it, as they share the cores."""
-    pace = Pace(_MEMORY, min(cpu_count(), threads), is_fast=True, is_memory=True)
+    pace = Pace(_MEMORY, min(cpu_count() - cpu_count() // 8, threads), is_fast=True, is_memory=True)
     return client.lane.paces.setdefault(f"{threads} threads in memory", (pace, 0.0))[0]
 
 

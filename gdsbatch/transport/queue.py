@@ -42,6 +42,8 @@ class Flow:
     in_flight: int = 0
     # Setting this drops the flow's work that has not begun. It takes no lock, so a finalizer may.
     has_ended: bool = False
+    # Whether the thread that asks for its work has nothing else to do meanwhile.
+    is_awaited: bool = False
 
 
 @dataclass(eq=False)

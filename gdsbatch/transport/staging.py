@@ -50,7 +50,7 @@ class Staging:
 
     def _new_buffer(self) -> Buffer | None:
         """A new buffer, or None if the staging has shrunk instead."""
-        buffer = Buffer(self._device, self.size)
+        buffer = Buffer(self._device, self.size, may_pool=not self._engine.registers)
         try:
             self._engine.register(buffer)
         except Exception as error:
@@ -60,13 +60,14 @@ class Staging:
                 buffer.free()
                 return None
         else:
-            buffer.is_registered = True
-            self._registered += 1
+            buffer.is_registered = self._engine.registers
+            self._registered += buffer.is_registered
         return buffer
 
     def release(self, buffer: Buffer) -> None:
         if buffer.retired:
-            _retired.append(buffer)
+            # Otherwise the task that is still using it keeps it alive.
+            _retired.extend([buffer] * self._engine.registers)
             self._registered -= buffer.is_registered
         else:
             self._idle.append(buffer)

@@ -5,6 +5,7 @@ No level mixes slices, so that a slice can be written, or written again, on its 
 
 import dataclasses
 import json
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,8 @@ from gdsbatch.formats.volumes.base import (
 )
 from gdsbatch.runtime.durable import TEMPORARY, sync, write_whole
 from gdsbatch.runtime.errors import InputError
-from gdsbatch.runtime.lazy import lazy_module
 from gdsbatch.runtime.many_files import reserve_all
 from gdsbatch.runtime.sizes import BLOCK, MIB, format_size, round_up
-
-zarr = lazy_module("zarr")
 
 _METADATA = "zarr.json"
 # Levels are added until a slice is no wider than this.
@@ -58,6 +56,26 @@ def _multiscales(volume: Description) -> list[dict[str, Any]]:
     return [{"name": "volume", "type": "mean", "axes": axes, "datasets": datasets}]
 
 
+def _array_metadata(level: SliceMap) -> dict[str, Any]:
+    """A level's `zarr.json`. Importing zarr for it would add a tenth to a job on fast storage."""
+    codecs = [{"name": "bytes", "configuration": {"endian": sys.byteorder}}]
+    if level.is_compressed:
+        settings = blosc.settings(level.dtype) | {"blocksize": 0}
+        codecs.append({"name": "blosc", "configuration": settings})
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": level.shape,
+        "data_type": level.dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": (1, *level.shape[1:])}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": level.dtype.type(0).item(),
+        "codecs": codecs,
+        "attributes": {},
+        "dimension_names": list("zyx"),
+    }
+
+
 class OmeZarrFormat(Format):
     is_folder, is_compressed = True, False
     notes = (
@@ -73,20 +91,10 @@ class OmeZarrFormat(Format):
         path.mkdir()
         # Write the record first: it identifies the other files as this program's.
         self.amend(path, volume)
-        codec: Any = {"name": "blosc", "configuration": blosc.settings(volume.dtype)}
         for number, level in enumerate(self.places(path, volume).levels()):
-            array = zarr.create_array(
-                {},
-                shape=level.shape,
-                chunks=(1, *level.shape[1:]),
-                dtype=level.dtype,
-                compressors=[codec] if self.is_compressed else [],
-                chunk_key_encoding={"name": "default", "separator": "."},
-                dimension_names=tuple("zyx"),
-            )
             folder = path / str(number)
             folder.mkdir()
-            write_whole(folder / _METADATA, json.dumps(array.metadata.to_dict()).encode())
+            write_whole(folder / _METADATA, json.dumps(_array_metadata(level)).encode())
             reserve_all(() if level.is_compressed else level.paths, level.slice_bytes)
             sync(folder)
 

@@ -14,16 +14,25 @@ import numpy as np
 
 from gdsbatch.runtime.device import Array, Device, address_of
 from gdsbatch.runtime.freeing import free
+from gdsbatch.runtime.sizes import MIB
 from gdsbatch.transport.costs import CostModel, Pace
 from gdsbatch.transport.transfers import Handle, Task, Transfers
 
+_POOLED = 8 * MIB
+
 
 class Buffer:
-    """Aligned staging memory on a device."""
+    """Staging memory on a device. It is aligned for DMA, unless it `may_pool`."""
 
-    def __init__(self, device: Device, size: int) -> None:
+    def __init__(self, device: Device, size: int, may_pool: bool = False) -> None:
         self.device = device
-        self.array: Array = device.aligned_bytes(size)
+        if may_pool and device.is_gpu and size <= _POOLED:
+            # Asking the driver, and freeing, take longer than reading a small file does.
+            self.array: Array = device.xp.empty(size, np.uint8)
+            # Work on this stream may still be using what the pool hands out.
+            device.synchronize()
+        else:
+            self.array = device.aligned_bytes(size)
         self.address = address_of(self.array)
         self.size = size
         self.is_registered = False

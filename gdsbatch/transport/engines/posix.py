@@ -33,8 +33,9 @@ from gdsbatch.transport.transfers import Handle, Task, TransferError, Transfers
 _IO, _COPY, _SYNCHRONIZE = range(3)
 # The bounds on a task's cost by the model. The upper keeps another flow from waiting long.
 _SHORTEST_TASK, _LONGEST_TASK = 60e-6, 1.4e-3
-# While every core copies memory, Python runs from cold caches, and several times as slowly.
-_PYTHON_FOR_A_TASK = 0.8e-3
+# While every core copies memory, Python runs from cold caches and waits for the GIL. So a task
+# holds the others up for about as long as copying this takes.
+_PYTHON_FOR_A_TASK = 3e-3
 # On the CPU, up to this many transfers are quicker through `os` than LLVM is to load.
 _FEW = 32
 # Linux lets only one thread at a time `pwrite` to a file in memory, but many fill a mapping of it.

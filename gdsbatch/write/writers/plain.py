@@ -90,6 +90,9 @@ class PlainWriter(Writer):
         size = min(largest, max(round_down(staging // 4), LEAST_STAGING), whole + BLOCK)
         super().__init__(client, device, size, max(staging // size, 1), share)
         self._places = places
+        # A path is parsed when it is first hashed, which takes far longer once the threads are busy.
+        for level in places.levels():
+            hash(level.paths)
         with self._permitted():
             client.check(first)
         # Partial blocks are written through the page cache, so that neighbouring bytes are kept.
