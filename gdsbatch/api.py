@@ -1,5 +1,6 @@
 """The public functions. Each checks its arguments and hands over to `read` or `write`."""
 
+import math
 import operator
 import os
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gdsbatch.formats.flat import Raw
-from gdsbatch.formats.layout import check_dtype
+from gdsbatch.formats.layout import MOST_BYTES, check_dtype
 from gdsbatch.formats.opening import open_layout
 from gdsbatch.formats.volumes.base import Description
 from gdsbatch.read.array import DiskArray
@@ -29,6 +30,12 @@ from gdsbatch.write.publishing import PendingOutput
 from gdsbatch.write.writers.base import least_staging
 
 _MOST_CAPACITY, _LONGEST_TIMEOUT = 1 << 22, 3600
+
+
+def _check_names(**names: Any) -> None:
+    for keyword, name in names.items():
+        if not isinstance(name, str | None) or "\0" in (name or ""):
+            raise InputError(f"`{keyword}=` must be a name, not {name!r}")
 
 
 def open(
@@ -74,6 +81,7 @@ def open(
     >>> with gdsbatch.open("scan.h5") as scan:
     ...     sinogram = scan[:, 100]
     """
+    _check_names(dataset=dataset, engine=engine)
     path, raw = user_path(path, "the file"), Raw.of(raw_shape, raw_dtype, raw_offset)
     layout, chosen = open_layout(path, dataset, raw), choose_device(device)
     origin = Origin(path.absolute(), dataset, raw, str(device), engine, memory_limit)
@@ -127,15 +135,20 @@ def create(
     ...     volume[0:8] = numpy.ones((8, 64, 64))
     """
     user_path(path, "the output")
+    _check_names(dataset=dataset, engine=engine)
+    if not all(isinstance(each, Integral | np.bool_ | None) for each in (overwrite, compress)):
+        raise InputError("`overwrite=` and `compress=` must be True or False")
     # It stays text, because a trailing slash asks for a folder.
     path = os.path.expanduser(path)
     try:
         extents = tuple(operator.index(n) for n in np.atleast_1d(to_numpy(shape)))
         stored = np.dtype(dtype).newbyteorder("=")
-    except TypeError as error:
+    except (TypeError, ValueError, SyntaxError) as error:
         raise InputError(f"cannot create {path} as {shape!r} {dtype!r}: {error}") from error
     if not extents or min(extents) < 1:
         raise InputError(f"cannot create {path}: every axis of {extents} must be at least 1")
+    if math.prod(extents) > MOST_BYTES:
+        raise InputError(f"cannot create {path}: the limit is 2^50 elements")
     check_dtype(stored, str(path))
     output = PendingOutput(path, overwrite=overwrite, compress=compress)
     chosen = choose_device(device)
@@ -191,6 +204,7 @@ def read_ranges(
     >>> gdsbatch.read_ranges("links.bin", [4096, 0], 16).shape
     (32,)
     """
+    _check_names(engine=engine)
     file, offsets = regular_file(user_path(path, "the file")), foreign.adopt(offsets)
     requests, home = checked_requests(file, offsets, sizes), device_of(offsets)
     if out is None:
@@ -241,9 +255,10 @@ def open_queue(
     >>> with gdsbatch.open_queue("links.bin") as queue:
     ...     queue.run(kernel, (4,), (256,), (nodes,))
     """
+    _check_names(engine=engine)
     if not isinstance(capacity, Integral) or not 1 <= int(capacity) <= _MOST_CAPACITY:
         raise InputError(f"capacity must be from 1 to {_MOST_CAPACITY}, not {capacity!r}")
-    if not isinstance(timeout, Real) or not 0 < float(timeout) <= _LONGEST_TIMEOUT:
+    if not isinstance(timeout, Real) or timeout <= 0 or not timeout <= _LONGEST_TIMEOUT:
         raise InputError(f"timeout must be over 0 and up to {_LONGEST_TIMEOUT} s, not {timeout!r}")
     file, chosen = regular_file(user_path(path, "the file")), choose_device(device)
     limit, slots = chosen.memory_limit(memory_limit), int(capacity) * Board.SLOT_BYTES

@@ -62,6 +62,13 @@ class _Source(Reader):
         return _Source(*self._settings)
 
 
+def _each(keys: Iterable[Any]) -> Iterator[Any]:
+    try:
+        return iter(keys)
+    except TypeError:
+        raise InputError(f"give a list of keys, such as [{keys!r}], not one key") from None
+
+
 def _unpickled(origin: Origin, expected: str) -> _Source:
     layout, device = origin.layout(expected), choose_device(origin.device)
     return _Source(layout, device, origin.engine, device.memory_limit(origin.memory_limit))
@@ -251,7 +258,7 @@ class DiskArray:
         --------
         >>> scan.plan(numpy.s_[:, row] for row in range(64)).transfers
         """
-        return self._reader().plan(map(self._select, keys))
+        return self._reader().plan(map(self._select, _each(keys)))
 
     def stream(self, keys: Iterable[Any]) -> Iterator[Array]:
         """Read many keys with merged transfers, reading ahead while the caller works.
@@ -271,7 +278,7 @@ class DiskArray:
         >>> for sinogram in scan.stream(numpy.s_[:, row] for row in range(64)):
         ...     print(sinogram.mean())
         """
-        return forking.in_this_process(self._read(map(self._select, keys)))
+        return forking.in_this_process(self._read(map(self._select, _each(keys))))
 
     def batches(self, keys: Iterable[Any], size: int) -> Iterator[Array]:
         """Read keys that give one shape, and stack them `size` at a time, reading ahead.
@@ -295,7 +302,7 @@ class DiskArray:
         """
         if not isinstance(size, Integral) or int(size) < 1:
             raise InputError(f"the size of a batch must be a whole number from 1, not {size!r}")
-        source, selections = self._source, (select(key, self.shape) for key in keys)
+        source, selections = self._source, (select(key, self.shape) for key in _each(keys))
         groups = groups_of(selections, int(size), source.check_fits)
         room = source.room // self.dtype.itemsize
         return forking.in_this_process(stacked(groups, self._read, self.shape, room))

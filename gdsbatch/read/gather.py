@@ -2,16 +2,21 @@
 
 A patch of 64 x 64 x 64 pixels is 4096 short lines. Reading whole disk blocks around them would move
 32 times their bytes, which on a disk costs nothing extra, but in memory is all of the cost. So the
-file is mapped, and only the lines are copied. The kernel copies them (`process_vm_writev`), because
-it returns an error where a file has been cut short. A `memcpy` there would kill the process.
+file is mapped, and only the lines are copied.
+
+Reading a mapping beyond the end of its file kills the process. So a thread takes a read lease on
+the file for the milliseconds that it copies, which makes anyone who would shorten it wait. Only a
+file's owner gets a lease, and only while nobody has it open for writing. Without one, each line is
+read with `pread`.
 """
 
-import ctypes
+import fcntl
 import functools
 import math
 import mmap
 import operator
 import os
+import signal
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,55 +27,69 @@ import numpy as np
 from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.selection import Selection
 from gdsbatch.runtime import calls
-from gdsbatch.runtime.calls import ARGUMENTS, FUNCTION, LEAST, MOST
+from gdsbatch.runtime.calls import ARGUMENTS, FUNCTION
 from gdsbatch.runtime.device import Array, Device, address_of
-from gdsbatch.runtime.durable import libc
+from gdsbatch.runtime.mounts import kind_of
 from gdsbatch.runtime.sizes import KIB
-from gdsbatch.transport.engines.bounce import HALF, borrowed_bounce
+from gdsbatch.transport.engines import bounce as bounces
 from gdsbatch.transport.transfers import Task, TransferError, Transfers
 
 # The functions of a table.
-_PREFETCH, _GATHER, _COPY, _SYNCHRONIZE = range(4)
-_LINES_IN_A_CALL = 1024
+_GATHER, _FCNTL, _READ, _COPY, _SYNCHRONIZE = range(5)
+# The rows before and after the copying. By default, a lease that is broken sends a fatal signal.
+_TAKE_LEASE = np.array(
+    [
+        calls.row(_FCNTL, 0, fcntl.F_SETSIG, signal.SIGURG),
+        calls.row(_FCNTL, 0, fcntl.F_SETLEASE, fcntl.F_RDLCK),
+        calls.row(_READ, 0, 0, 1, result=1),
+    ]
+)
+_END_LEASE = np.array([calls.row(_FCNTL, 0, fcntl.F_SETLEASE, fcntl.F_UNLCK)])
+_WAIT = np.array([calls.row(_SYNCHRONIZE)])
+# Elsewhere, another host could shorten the file despite a lease.
+_LOCAL = ("tmpfs", "ramfs", "ext4", "xfs", "btrfs", "overlay")
+
 _MOST_LINES, _MOST_FRAMES = 1 << 16, 1 << 20
 # Lines within these lengths are worth gathering, if they are this many times as far apart.
 _SHORTEST_LINE, _LONGEST_LINE, _SPARSE = 32, KIB, 4
-_SECONDS_PER_LINE = 0.2e-6
+_SECONDS_PER_LINE = 0.1e-6
+_FEWEST_LINES_IN_A_TASK = 1 << 14
 
 
 class Lines(NamedTuple):
-    """The lines of a patch, from its first pixel. They are the same wherever the patch lies."""
+    """A patch's `total` lines of `length` bytes. They are the same wherever the patch lies."""
 
     length: int
-    # The steps to each of its frames, and the bytes to each line within a frame.
+    total: int
+    # The steps to each of its frames; and for `gather`, the lines within a frame.
     frames: np.ndarray
     within: np.ndarray
-    # The calls that gather one patch, lacking their addresses, and the first line of each.
-    table: np.ndarray
-    firsts: np.ndarray
     is_sparse: bool
 
-    @property
-    def total(self) -> int:
-        return len(self.frames) * len(self.within)
+
+Patch = tuple[Lines, Selection, Array]
 
 
 class Gatherer:
     """Gathers patches of an uncompressed array whose frames (its first axis) are in one file."""
 
     def __init__(self, layout: Layout, device: Device) -> None:
-        self._layout, self._device, item = layout, device, layout.stored.itemsize
-        self._file = os.open(layout.files[0].path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
-        if os.fstat(self._file).st_ino != layout.files[0].inode:
+        self._layout, self._device, (file,) = layout, device, layout.files
+        self._descriptor = os.open(file.path, os.O_RDONLY)
+        # A lease belongs to one opening of the file, so each thread at work needs its own.
+        self._spare_descriptors: list[int] = []
+        weakref.finalize(self, _close_all, self._descriptor, self._spare_descriptors)
+        if os.fstat(self._descriptor).st_ino != file.inode:
             raise OSError("the file was replaced")
-        self._mapping = mmap.mmap(self._file, layout.files[0].size, prot=mmap.PROT_READ)
+        self._mapping = mmap.mmap(self._descriptor, file.size, prot=mmap.PROT_READ)
         self._address = address_of(np.frombuffer(self._mapping, np.uint8))
+        self._may_lease = kind_of(file.path) in _LOCAL
+        item = layout.stored.itemsize
         strides = [item * math.prod(layout.shape[n + 1 :]) for n in range(len(layout.shape))]
         chunk, place = np.divmod(np.arange(layout.shape[0]), layout.chunks[0])
-        self._frames = self._address + layout.extents.offset[chunk] + place * strides[0]
-        self._strides = np.array([0, *strides[1:]])
-        self._lines_of = functools.lru_cache(64)(functools.partial(_lines, layout.shape, strides))
+        self._frames = layout.extents.offset[chunk] + place * strides[0]
+        self._strides = [0, *strides[1:]]
+        self._lines_of = functools.lru_cache(64)(functools.partial(_lines, strides))
 
     @classmethod
     def for_layout(cls, layout: Layout, device: Device) -> "Gatherer | None":
@@ -84,7 +103,6 @@ class Gatherer:
             and layout.chunks[1:] == layout.shape[1:]
             and len(layout.extents.chunk) == layout.grid[0]
             and (layout.extents.offset + layout.chunk_bytes <= layout.files[0].size).all()
-            and _is_allowed()
         ):
             with suppress(OSError, ValueError):
                 return cls(layout, device)
@@ -92,9 +110,8 @@ class Gatherer:
 
     def lines(self, selection: Selection) -> Lines | None:
         """The selection's lines, or None if it is not a small box."""
-        if not (pattern := selection.pattern):
-            return None
-        return self._lines_of(pattern) if selection.size else None
+        pattern = selection.pattern
+        return self._lines_of(pattern) if pattern else None
 
     def read(self, selection: Selection, lines: Lines) -> Array:
         """Gather one patch in this thread, after the work on the current stream."""
@@ -102,149 +119,125 @@ class Gatherer:
         with device.current():
             if lines.total == 1:
                 values = np.empty(selection.shape, self._layout.dtype)
-                moved = os.preadv(self._file, [values.data], self._offset_of(selection))
+                moved = os.preadv(self._descriptor, [values.data], self._offset_of(selection))
                 if moved < lines.length:
                     raise TransferError(0, moved)
                 return device.put(values)
             array = device.xp.empty(selection.shape, self._layout.dtype)
             stream = device.xp.cuda.get_current_stream().ptr if device.is_gpu else None
-            self._fill(lines, [selection], [array], stream)
+            self._fill([(lines, selection, array)], stream)
         return array
 
     def tasks(
-        self, patches: Sequence[tuple[Lines, Selection, Array]], allocated: Callable[[], None]
+        self, patches: Sequence[Patch], allocated: Callable[[], None], threads: int
     ) -> list[Task]:
-        """Tasks that fill these patches, once `allocated` has returned."""
-        groups: list[list[tuple[Lines, Selection, Array]]] = []
+        """About a task for each thread, which fill these patches once `allocated` has returned."""
+        share = max(sum(lines.total for lines, _, _ in patches) / threads, _FEWEST_LINES_IN_A_TASK)
+        groups: list[list[Patch]] = []
         for patch in patches:
             lines, last = patch[0], groups[-1] if groups else []
-            room = min(2 * HALF // lines.length, _MOST_LINES) // lines.total
-            if last and last[0][0] is lines and len(last) < room:
+            if last and last[0][0] is lines and len(last) * lines.total < share:
                 last.append(patch)
             else:
                 groups.append([patch])
-        return [self._task(*zip(*group, strict=True), allocated) for group in groups]  # type: ignore[call-arg]
+        return [self._task(group, allocated) for group in groups]
 
-    def _task(
-        self,
-        lines: Sequence[Lines],
-        selections: Sequence[Selection],
-        arrays: Sequence[Array],
-        allocated: Callable[[], None],
-    ) -> Task:
+    def _task(self, patches: list[Patch], allocated: Callable[[], None]) -> Task:
         def move(_: object) -> None:
             allocated()
-            self._fill(lines[0], selections, arrays, None)
+            self._fill(patches, None)
 
-        seconds = len(lines) * lines[0].total * _SECONDS_PER_LINE
-        return Task(self._first_line(selections[0], lines[0]), (), seconds, 1, move)
-
-    def _first_line(self, selection: Selection, lines: Lines) -> Transfers:
-        """What an error names."""
-        offset = self._offset_of(selection)
-        return Transfers(*np.array([[0], [offset], [lines.length], [lines.length], [0]]))
+        lines, selection, _ = patches[0]
+        # An error names the first line.
+        named = np.array([[0], [self._offset_of(selection)], [lines.length], [lines.length], [0]])
+        return Task(Transfers(*named), (), len(patches) * lines.total * _SECONDS_PER_LINE, 1, move)
 
     def _offset_of(self, selection: Selection) -> int:
         corner = selection.corner
-        within = sum(map(operator.mul, corner, self._strides.tolist()))
-        return self._frames.item(corner[0]) - self._address + within
+        return self._frames.item(corner[0]) + sum(map(operator.mul, corner, self._strides))
 
-    def _fill(
-        self,
-        lines: Lines,
-        selections: Sequence[Selection],
-        arrays: Sequence[Array],
-        stream: int | None,
-    ) -> None:
-        corners = np.array([each.corner for each in selections])
+    def _fill(self, patches: list[Patch], stream: int | None) -> None:
+        """Gather patches that have the same lines."""
+        lines, count = patches[0][0], len(patches)
+        corners = np.array([selection.corner for _, selection, _ in patches])
         starts = self._frames[corners[:, :1] + lines.frames] + (corners @ self._strides)[:, None]
-        sources = np.empty((*starts.shape, len(lines.within), 2), np.int64)
-        np.add(starts[:, :, None], lines.within, out=sources[..., 0])
-        sources[..., 1] = lines.length
-        results = np.array([address_of(array) for array in arrays])
-        table = np.repeat(lines.table[None], len(arrays), axis=0)
-        functions = [
-            calls.function(calls.prefetch_address(), address_of(sources)),
-            calls.function(_gather_address(), os.getpid(), address_of(sources)),
-        ]
+        gathers = np.zeros((count, calls.COLUMNS), np.int64)
+        gathers[:, ARGUMENTS] = results = [address_of(array) for _, _, array in patches]
+        gathers[:, ARGUMENTS + 1] = address_of(starts) + starts[0].nbytes * np.arange(count)
+        gathers[:, ARGUMENTS + 2 : ARGUMENTS + 4] = len(lines.frames), address_of(lines.within)
         if not self._device.is_gpu:
-            self._run(lines, table[:, :-1], results, functions)
+            self._run(gathers, _WAIT[:0], [])
             return
-        with borrowed_bounce(self._device) as bounce:
+        with bounces.borrowed_bounce(self._device) as bounce:
+            # Each patch is gathered into the next slot of the bounce buffer, and copied from there.
+            nbytes = lines.total * lines.length
+            slots = np.arange(count) % (2 * bounces.HALF // nbytes)
+            rows = np.zeros((count, 3, calls.COLUMNS), np.int64)
+            rows[:, 1], rows[:, ::2, FUNCTION] = gathers, (_SYNCHRONIZE, _COPY)
+            rows[:, 1, ARGUMENTS] = rows[:, 2, ARGUMENTS + 1] = bounce.address + slots * nbytes
+            rows[:, 2, ARGUMENTS] = results
+            is_kept = np.ones((count, 3), bool)
+            is_kept[:, 0], is_kept[0, 0] = slots == 0, False
             stream = bounce.stream if stream is None else stream
-            staged = bounce.address + np.arange(len(arrays)) * arrays[0].nbytes
-            table[:, -1, ARGUMENTS], table[:, -1, ARGUMENTS + 1] = results, staged
-            functions.append(calls.function(bounce.copy, 0, 0, arrays[0].nbytes, stream))
-            functions.append(calls.function(bounce.synchronize, stream))
-            self._run(lines, table, staged, functions)
+            copy = calls.function(bounce.copy, 0, 0, nbytes, stream)
+            self._run(rows[is_kept], _WAIT, [copy, calls.function(bounce.synchronize, stream)])
 
-    def _run(
-        self, lines: Lines, table: np.ndarray, places: np.ndarray, functions: list[tuple[int, ...]]
-    ) -> None:
-        """Gather each patch, whose calls are a row of `table`, to its place in host memory."""
-        count, stop = len(table), 2 * len(lines.firsts)
-        targets = np.empty((count, len(lines.firsts), 2), np.int64)
-        targets[..., 0] = places[:, None] + lines.firsts * lines.length
-        targets[..., 1] = table[:, 1:stop:2, LEAST]
-        before = np.arange(0, 16 * count, 16)[:, None]
-        table[:, 0:stop:2, ARGUMENTS] += before * lines.total
-        table[:, 1:stop:2, ARGUMENTS + 1] += before * lines.total
-        table[:, 1:stop:2, ARGUMENTS + 3] += before * len(lines.firsts) + address_of(targets)
-        rows = np.concatenate([table.reshape(-1, calls.COLUMNS), _WAIT[: len(functions) > 2]])
+    def _run(self, rows: np.ndarray, last: np.ndarray, others: list[tuple[int, ...]]) -> None:
+        """Make the calls of `rows` under a lease, or failing that with `pread`; and then `last`."""
         try:
-            calls.run(rows, np.array(functions))
+            file = self._spare_descriptors.pop()
+        except IndexError:
+            file = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
+        last_byte, end = np.zeros(1, np.uint8), len(self._mapping) - 1
+        functions = np.array(
+            [
+                calls.function(calls.gather_address(), 0, 0, 0, 0, self._address, file),
+                calls.function(calls.address_in(None, "fcntl"), file),
+                calls.function(
+                    calls.address_in(None, "pread64"), file, address_of(last_byte), 0, end
+                ),
+                *others,
+            ]
+        )
+        try:
+            if self._may_lease:
+                try:
+                    # One table takes and ends the lease, so that its end never waits for the GIL.
+                    return calls.run(
+                        np.concatenate([_TAKE_LEASE, rows, _END_LEASE, last]), functions
+                    )
+                except calls.CallFailedError:
+                    with suppress(OSError):
+                        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            functions[_GATHER, 5] = 0
+            calls.run(table := np.concatenate([rows, last]), functions)
         except calls.CallFailedError as failed:
-            if rows[failed.row, FUNCTION] != _GATHER:
+            if table[failed.row, FUNCTION] != _GATHER:
                 raise OSError(f"a copy to the GPU failed with CUDA error {failed.result}") from None
             raise TransferError(0, OSError("the file may have been cut short")) from None
-        # The rest of a shortened file's last page reads as zeros.
-        if self._mapping.size() < len(self._mapping):
-            raise TransferError(0, OSError("the file has been cut short"))
+        finally:
+            self._spare_descriptors.append(file)
 
 
-_WAIT = np.array([[_SYNCHRONIZE, *[0] * (calls.COLUMNS - 1)]])
+def _close_all(descriptor: int, others: list[int]) -> None:
+    for each in (descriptor, *others):
+        os.close(each)
 
 
-def _lines(
-    shape: tuple[int, ...], strides: list[int], pattern: tuple[tuple[int, int], ...]
-) -> Lines | None:
+def _lines(strides: list[int], pattern: tuple[tuple[int, int], ...]) -> Lines | None:
     """`pattern` has each axis's length and step."""
     # A line takes in the last axes, as far as their pixels follow each other in the file.
-    length, outer = strides[-1], len(shape)
+    length, outer = strides[-1], len(strides)
     while outer > 1 and length == strides[outer - 1] and pattern[outer - 1][1] == 1:
         outer -= 1
         length *= pattern[outer][0]
     total = math.prod(count for count, _ in pattern[:outer])
-    if total > _MOST_LINES or total * length > 2 * HALF:
+    if total > _MOST_LINES or not 0 < total * length <= 2 * bounces.HALF:
         return None
     within, apart = np.zeros(1, np.int64), pattern[0][1] * strides[0]
     for (count, step), stride in zip(pattern[1:outer], strides[1:outer], strict=True):
         within = (within[:, None] + np.arange(count) * step * stride).ravel()
         apart = step * stride if count > 1 else apart
-    firsts = np.arange(0, total, _LINES_IN_A_CALL)
-    counts = np.minimum(total - firsts, _LINES_IN_A_CALL)
-    table = np.zeros((2 * len(firsts) + 1, calls.COLUMNS), np.int64)
-    prefetches, gathers = table[0:-1:2], table[1:-1:2]
-    # The kernel's copy waits for each line in turn, unless the lines are already in the cache.
-    prefetches[:, ARGUMENTS], prefetches[:, ARGUMENTS + 1] = 16 * firsts, counts
-    prefetches[:, ARGUMENTS + 2] = min(length, _LONGEST_LINE) + 63
-    gathers[:, FUNCTION], table[-1, FUNCTION] = _GATHER, _COPY
-    gathers[:, ARGUMENTS + 1], gathers[:, ARGUMENTS + 2] = 16 * firsts, counts
-    gathers[:, ARGUMENTS + 3], gathers[:, ARGUMENTS + 4] = 16 * np.arange(len(firsts)), 1
-    gathers[:, LEAST : MOST + 1] = counts[:, None] * length
     is_sparse = _SHORTEST_LINE <= length <= min(_LONGEST_LINE, apart // _SPARSE)
-    return Lines(length, np.arange(pattern[0][0]) * pattern[0][1], within, table, firsts, is_sparse)
-
-
-def _gather_address() -> int:
-    return calls.address_in(None, "process_vm_writev")
-
-
-@functools.cache
-def _is_allowed() -> bool:
-    """Some sandboxes forbid the call."""
-    words = np.array([1, 0])
-    ranges = np.array([[address_of(words), 8], [address_of(words[1:]), 8]])
-    source, target = (ctypes.c_void_p(address_of(each)) for each in ranges)
-    one, none = ctypes.c_ulong(1), ctypes.c_ulong(0)
-    return libc.process_vm_writev(os.getpid(), source, one, target, one, none) == 8
+    frames = np.arange(pattern[0][0]) * pattern[0][1]
+    return Lines(length, total, frames, np.append([length, len(within)], within), is_sparse)

@@ -119,7 +119,8 @@ class Window:
         patches = [(slab.lines, slab.selection, array) for slab, array in pairs if slab.lines]
         futures = []
         if patches and self.gatherer:
-            futures = fetcher.start_tasks(self.gatherer.tasks(patches, allocated), flow)
+            tasks = self.gatherer.tasks(patches, allocated, fetcher.pace.depth)
+            futures = fetcher.start_tasks(tasks, flow)
         if not (filled := [pair for pair in pairs if pair[0].box_count]):
             return arrays, futures
         slabs, targets = zip(*filled, strict=True)

@@ -66,32 +66,50 @@ done:
   ret i64 %n
 }}
 
-; Ask the processor to fetch the first `size` bytes at each of `count` (address, length) pairs.
-; Unlike a load, this cannot fault.
-define i32 @prefetch([2 x i64]* %ranges, i64 %count, i64 %size) {{
+; Copy lines to `target`, one after another: for each of `frames` offsets in `starts`, the lines at
+; `lines[2:]` from there. There are `lines[1]` of them, of `lines[0]` bytes each. They come from a
+; `mapping` of the file, or if that is 0, from `pread`. Returns 1 if a read falls short.
+define i32 @gather(i8* %target, i64* %starts, i64 %frames, i64* %lines, i64 %mapping, i32 %file) {{
 start:
-  br label %range
-range:
-  %n = phi i64 [0, %start], [%next, %ended]
-  %address_at = getelementptr [2 x i64], [2 x i64]* %ranges, i64 %n, i64 0
-  %address = load i64, i64* %address_at
+  %length = load i64, i64* %lines
+  %count_at = getelementptr i64, i64* %lines, i64 1
+  %count = load i64, i64* %count_at
+  %offsets = getelementptr i64, i64* %lines, i64 2
+  %total = mul i64 %frames, %count
+  %is_mapped = icmp ne i64 %mapping, 0
   br label %line
 line:
-  %into = phi i64 [0, %range], [%further, %line]
-  %place = add i64 %address, %into
-  %pointer = inttoptr i64 %place to i8*
-  call void @llvm.prefetch.p0i8(i8* %pointer, i32 0, i32 2, i32 1)
-  %further = add i64 %into, 64
-  %has_lines = icmp slt i64 %further, %size
-  br i1 %has_lines, label %line, label %ended
-ended:
+  %n = phi i64 [0, %start], [%next, %copied]
+  %frame = udiv i64 %n, %count
+  %rank = urem i64 %n, %count
+  %start_at = getelementptr i64, i64* %starts, i64 %frame
+  %within_at = getelementptr i64, i64* %offsets, i64 %rank
+  %frame_start = load i64, i64* %start_at
+  %within = load i64, i64* %within_at
+  %offset = add i64 %frame_start, %within
+  %done = mul i64 %n, %length
+  %place = getelementptr i8, i8* %target, i64 %done
+  br i1 %is_mapped, label %copy, label %read
+copy:
+  %address = add i64 %mapping, %offset
+  %source = inttoptr i64 %address to i8*
+  call i8* @memcpy(i8* %place, i8* %source, i64 %length)
+  br label %copied
+read:
+  %got = call i64 @pread64(i32 %file, i8* %place, i64 %length, i64 %offset)
+  %is_whole = icmp eq i64 %got, %length
+  br i1 %is_whole, label %copied, label %short
+copied:
   %next = add i64 %n, 1
-  %has_ranges = icmp slt i64 %next, %count
-  br i1 %has_ranges, label %range, label %done
-done:
+  %has_more = icmp slt i64 %next, %total
+  br i1 %has_more, label %line, label %ended
+ended:
   ret i32 0
+short:
+  ret i32 1
 }}
-declare void @llvm.prefetch.p0i8(i8*, i32, i32, i32)
+declare i8* @memcpy(i8*, i8*, i64)
+declare i64 @pread64(i32, i8*, i64, i64)
 """
 _compiling = threading.Lock()
 # A forked child must not inherit the lock while it is held.
@@ -114,9 +132,9 @@ def run(table: np.ndarray, functions: np.ndarray) -> None:
     A row of `functions` is a function's address and six numbers that are added to its arguments.
     So a table can be planned before the thread, file or buffer that it will use is known.
     """
-    row = _loop()(table.ctypes.data, len(table), functions.ctypes.data)
-    if row < len(table):
-        raise CallFailedError(row, int(table[row, RESULT]), ctypes.get_errno())
+    made = _loop()(table.ctypes.data, len(table), functions.ctypes.data)
+    if made < len(table):
+        raise CallFailedError(made, int(table[made, RESULT]), ctypes.get_errno())
 
 
 def call_each(name: str, *columns: Any) -> list[int]:
@@ -138,6 +156,11 @@ def call_each(name: str, *columns: Any) -> list[int]:
     return table[:, RESULT].tolist()
 
 
+def row(function: int, *arguments: int, result: int = 0) -> tuple[int, ...]:
+    """A row of a table, for a call that must give this result."""
+    return (function, *arguments, *[0] * (6 - len(arguments)), result, result, 0)
+
+
 def function(address: int, *added: int) -> tuple[int, ...]:
     """A row of `functions`."""
     return (address, *added, *[0] * (6 - len(added)))
@@ -155,8 +178,8 @@ def is_loaded() -> bool:
 
 
 @functools.cache
-def prefetch_address() -> int:
-    return _compiled().get_function_address("prefetch")
+def gather_address() -> int:
+    return _compiled().get_function_address("gather")
 
 
 @functools.cache
@@ -176,6 +199,8 @@ def _compiled() -> Any:
 def _compile() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    for name in ("memcpy", "pread64"):
+        llvm.add_symbol(name, address_in(None, name))
     machine = llvm.Target.from_default_triple().create_target_machine(opt=1)
     code = llvm.create_mcjit_compiler(llvm.parse_assembly(_SOURCE), machine)
     code.finalize_object()

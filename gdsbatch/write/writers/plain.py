@@ -90,7 +90,7 @@ class PlainWriter(Writer):
         size = min(largest, max(round_down(staging // 4), LEAST_STAGING), whole + BLOCK)
         super().__init__(client, device, size, max(staging // size, 1), share)
         self._places = places
-        # A path is parsed when it is first hashed, which takes far longer once the threads are busy.
+        # A path is parsed when it is first hashed, which is far slower once the threads are busy.
         for level in places.levels():
             hash(level.paths)
         with self._permitted():

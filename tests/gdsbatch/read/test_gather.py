@@ -1,6 +1,8 @@
 """Patches of a file in memory, which are gathered line by line."""
 
+import itertools
 import os
+import threading
 
 import h5py
 import numpy as np
@@ -10,11 +12,9 @@ from hypothesis import strategies as st
 
 import gdsbatch
 from gdsbatch import StorageError, to_numpy
-from gdsbatch.read import gather
 from tests.arrays import noise
 
 VALUES = noise((70, 50, 1000))
-pytestmark = pytest.mark.skipif(not gather._is_allowed(), reason="process_vm_writev is forbidden")
 
 
 def index(extent, longest):
@@ -44,11 +44,12 @@ def test_any_boxes_equal_numpy(path, device, keys):
                 np.testing.assert_array_equal(to_numpy(values), VALUES[key], strict=True)
 
 
-def test_patches_cost_only_their_own_bytes(in_memory, device):
+@pytest.mark.parametrize("mode", ["rb", "r+b"], ids=["with a lease", "without"])
+def test_patches_cost_only_their_own_bytes(in_memory, device, mode):
     np.save(path := in_memory / "a.npy", VALUES)
     corners = np.random.default_rng(0).integers(0, (30, 10, 960), (90, 3))
     keys = [tuple(slice(n, n + 40) for n in corner) for corner in corners]
-    with gdsbatch.open(path, device=device) as array:
+    with open(path, mode), gdsbatch.open(path, device=device) as array:
         patches = list(map(to_numpy, array.stream(keys)))
         np.testing.assert_array_equal(patches, [VALUES[key] for key in keys])
         assert array.stats == array.plan(keys)
@@ -64,3 +65,16 @@ def test_a_file_that_shrinks_is_an_error_and_not_a_crash(in_memory, device, lost
         for read in (lambda: array[key], lambda: list(array.stream([key]))):
             with pytest.raises(StorageError, match=r"a\.npy: .*cut short"):
                 read()
+
+
+def test_a_file_that_shrinks_while_patches_are_copied(in_memory):
+    keys = itertools.repeat(np.s_[:, :, -40:])
+    for _ in range(10):
+        np.save(path := in_memory / "a.npy", VALUES)
+        with gdsbatch.open(path, device="cpu", memory_limit="8MiB") as array:
+            patches, cutter = array.stream(keys), threading.Timer(0.01, os.truncate, (path, 0))
+            cutter.start()
+            with pytest.raises(StorageError, match="cut short"):
+                for patch in patches:
+                    assert np.array_equal(patch[-1], VALUES[-1, :, -40:])
+            cutter.join()
