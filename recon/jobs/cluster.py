@@ -149,7 +149,7 @@ def _reconstruct(shared: _SharedJob, slices: range) -> _TaskResult:
         messages,
         context.loader.counts,
         writer.bytes_written,
-        plan.reads_per_row * len(job.rows_read(device, slices)),
+        plan.reads_per_row * job.lines_read(device, slices),
         {key: result[key] for key in ("algorithm", "device", "engine", "gds")},
     )
 
@@ -186,7 +186,7 @@ class Workers:
                 outcomes.append(outcome)
                 _accept(outcome, context, journal)
                 advance(len(outcome.slices))
-        rows = sum(len(job.rows_read(context.device, span)) for span in missing)
+        rows = sum(job.lines_read(context.device, span) for span in missing)
         return {
             "bytes_written": sum(each.bytes_written for each in outcomes),
             "reads_per_row": sum(each.rows_read for each in outcomes) / rows,

@@ -29,10 +29,6 @@ class Encoding:
             damage.note(kind, range(first, first + len(slices)), numbers)
         return encoded
 
-    def encode(self, slices: Array) -> tuple[Array, np.ndarray]:
-        encoded, counts = (self._on_gpu if device_of(slices).is_gpu else self._on_cpu)(slices)
-        return encoded, counts[0]
-
     def _limits(self) -> tuple[float, float, float]:
         """The least and the greatest value that is kept, and an integer type's greatest number."""
         largest = np.inf if self.dtype == np.float32 else float(np.finfo(np.float16).max)
