@@ -26,6 +26,8 @@ class Raw(NamedTuple):
 
     @classmethod
     def of(cls, shape: Any, dtype: Any, offset: Any) -> "Raw | None":
+        if offset is not None and (not isinstance(offset, int | np.integer) or offset < 0):
+            raise InputError(f"`raw_offset=` must be a number of bytes, not {offset!r}")
         if shape is None and dtype is None and not offset:
             return None
         if shape is None or dtype is None:
@@ -40,8 +42,6 @@ class Raw(NamedTuple):
         is_whole = extents.ndim == 1 and extents.dtype.kind in "iu" and len(extents)
         if not is_whole or (extents[1:] < 1).any() or not (extents[0] > 0 or extents[0] == -1):
             raise InputError(f"`raw_shape=` must be positive whole numbers, not {shape!r}")
-        if not isinstance(offset or 0, int | np.integer) or (offset or 0) < 0:
-            raise InputError(f"`raw_offset=` must be a number of bytes, not {offset!r}")
         return cls(tuple(extents.tolist()), stored, int(offset or 0))
 
 

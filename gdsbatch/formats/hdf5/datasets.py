@@ -46,6 +46,8 @@ def find_dataset(file: h5py.File, name: str | None) -> h5py.Dataset:
 def _find(file: h5py.File, name: str | None) -> tuple[str, h5py.Dataset]:
     """The dataset with its path in `file`. Behind an external link, its own name is another."""
     wanted = name or "/exchange/data"
+    if wanted.encode(errors="replace").decode() != wanted:
+        raise InputError(f"`dataset=` must be a name in UTF-8, not {wanted!a}")
     with suppress(KeyError):
         if isinstance(found := follow(file, wanted), h5py.Dataset):
             return wanted, found

@@ -25,6 +25,8 @@ def frame_group(file: h5py.File, dataset: str | None) -> tuple[str, list[str]] |
     name, _, pattern = (dataset or "").strip("/").partition("/")
     if not name and len(file) == 1:
         (name,) = file
+    if not (name + pattern).isprintable():
+        return None
     if not name or not isinstance(file.get(name, getlink=True), h5py.HardLink):
         return None
     group = file[name]

@@ -240,3 +240,11 @@ def test_a_group_of_frames_is_a_series(tmp_path, storage):
     with pytest.warns(UserWarning, match="left out: abak_"):
         check(path, frames[:8])
     check(path, frames[8:], dataset="a/*bak*")
+
+
+@pytest.mark.parametrize("odd", [{"dataset": "\udce9"}, {"raw_offset": np.arange(3)}])
+def test_an_odd_option_is_refused_by_name(tmp_path, odd):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["a/a_0.tif"] = noise()
+    with refusal("(--dataset|--raw-offset) must be"):
+        gdsbatch.open(path, **odd)
