@@ -6,6 +6,7 @@ from gdsbatch import __version__ as __version__
 from gdsbatch.toolkit import lazy_exports
 
 if TYPE_CHECKING:
+    from recon.app.align import align
     from recon.app.api import find_center, reconstruct
     from recon.app.fbp import fbp
     from recon.app.previews import preview
@@ -13,6 +14,16 @@ if TYPE_CHECKING:
     from recon.prepare.steps import Step
     from recon.scans.scan import Scan, open_scan
 
-__all__ = ["Scan", "Step", "fbp", "find_center", "open_scan", "preview", "reconstruct", "tune"]
+__all__ = [
+    "Scan",
+    "Step",
+    "align",
+    "fbp",
+    "find_center",
+    "open_scan",
+    "preview",
+    "reconstruct",
+    "tune",
+]
 
 __getattr__, __dir__ = lazy_exports(__name__), __all__.copy

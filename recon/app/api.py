@@ -9,6 +9,7 @@ from gdsbatch.toolkit import CPU, user_path
 from recon.app.entry_points import ScanOrPath, entry_point, parse_keywords
 from recon.jobs.cluster import connected
 from recon.jobs.resumable import ResumableRun
+from recon.pipeline.aligning import aligned
 from recon.pipeline.in_memory import reconstruct_in_memory
 from recon.pipeline.request import open_request
 from recon.pipeline.result import Result
@@ -113,4 +114,4 @@ def estimate_center(
 ) -> CenterEstimate:
     request, context = open_request(scan, options, messages)
     with context.device.computing():
-        return locate_center(request.selection, context.loader, messages)
+        return locate_center(aligned(request, context).selection, context.loader, messages)

@@ -25,9 +25,11 @@ from recon.settings.options import (
 
 # `--help` should not wait for NumPy, and the GPU starts while these are imported.
 if TYPE_CHECKING:
+    from recon.app import align as alignment
     from recon.app import commands
     from recon.app import simulate as simulation
 else:
+    alignment = lazy_module("recon.app.align")
     commands, simulation = lazy_module("recon.app.commands"), lazy_module("recon.app.simulate")
 
 _scan = click.argument("scan")
@@ -177,6 +179,18 @@ def center(scan: str, as_json: bool, **flags: Any) -> None:
     commands.center(scan, options, as_json)
 
 
+@command.command(cls=_Grouped)
+@_scan
+@click.option("-o", "--output", metavar="FILE.csv", help="For the shifts, as --shifts takes them.")
+@_config
+@_as_json
+@_flags("overwrite", "strict", "quiet", *CENTER_OPTIONS)
+def align(scan: str, output: str | None, as_json: bool, **flags: Any) -> None:
+    """Find the centre, roll, tilt and shifts of SCAN. Any that is given is held fixed."""
+    options = _parsed(flags)
+    alignment.align_command(scan, output, options, as_json)
+
+
 def _checked(parse: Callable[[Any], Any]) -> Callable[..., Any]:
     """A callback that parses a flag. Unlike click's own types, the parsers refuse nan and inf."""
 
@@ -240,7 +254,10 @@ _extent = click.IntRange(1, LARGEST_SIZE)
 def simulate(output: Path, **given: Any) -> None:
     """Write a scan of a phantom. Source distances and a pixel size make it cone beam."""
     own = {name: given.pop(name) for name in [*given] if name not in _SIMULATED}
-    simulation.simulate_command(output, _parsed(given), **own)
+    for name, value in (options := _parsed(given)).items():
+        if isinstance(value, parsing.Automatic):
+            raise InputError(f'a simulation needs numbers, not `{name}="auto"`')
+    simulation.simulate_command(output, options, **own)
 
 
 def main() -> None:

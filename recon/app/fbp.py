@@ -5,6 +5,7 @@ from typing import Any, Unpack
 from gdsbatch import to_numpy
 from gdsbatch.toolkit import Array, device_of, foreign
 from recon.app.entry_points import entry_point
+from recon.pipeline.aligning import rarely_checked
 from recon.pipeline.checks import check_finished
 from recon.pipeline.in_memory import reconstruct_in_memory
 from recon.pipeline.request import open_request
@@ -59,6 +60,7 @@ def _reconstruct(attenuation: Array, angles: Any, parsed: dict[str, Any]) -> Arr
     is_sinogram = attenuation.ndim == 2
     scan = Scan(attenuation, axes=parsed.pop("axes", ("views", "columns") if is_sinogram else None))
     request, context = open_request(scan, parsed | {"angles": angles, "quiet": True}, Messages())
+    request = rarely_checked(request)
     if context.device == home:
         with home.current():
             job = resolve(request, context)

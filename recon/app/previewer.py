@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from gdsbatch.toolkit import Array
 from recon.app.entry_points import ScanOrPath
+from recon.pipeline.aligning import aligned
 from recon.pipeline.checks import check_finished
 from recon.pipeline.job import Job
 from recon.pipeline.request import JobRequest, open_request
@@ -72,6 +73,8 @@ class Previewer:
         )
         self._loader = cast(_TrialLoader, self.context.loader)
         self._loader.messages = messages
+        with self.context.device.computing():
+            self.request = aligned(self.request, self.context)
         # The scan now holds its own options. Giving them again would reopen the files they name.
         own = self.request.selection.scan._given
         self._options = {name: value for name, value in options.items() if name not in own}
@@ -93,7 +96,8 @@ class Previewer:
         selection = select(self.request.selection.scan, options, self.context.messages)
         # A sweep of centres must not pay for the search.
         center = None if "center" in changes else self.center
-        job = resolve(JobRequest.of(selection, self.request.steps), self.context, center)
+        request = JobRequest.of(selection, self.request.steps)
+        job = resolve(request, self.context, center, found=self.request.found)
         first = min(int(place * len(job.slices)), len(job.slices) - 1)
         return Trial(job.for_slices(job.slices[first : first + 1]), changes)
 

@@ -137,7 +137,9 @@ class ResumableRun:
     def _resolve(self) -> Job:
         state, warnings = self._journal.state, self.context.messages.warnings
         before = len(warnings)
-        job = resolve(self.request, self.context, state.get("center"), state.get("output_range"))
+        chosen = map(state.get, ("center", "output_range", "alignment"))
+        job = resolve(self.request, self.context, *chosen)
+        state["alignment"] = job.request.found
         state |= {"center": job.center, "output_range": job.encoding.span}
         # A resumed run does not make these choices again, but must repeat their warnings.
         state.setdefault("warnings", warnings[before:])

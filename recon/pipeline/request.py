@@ -31,6 +31,8 @@ class JobRequest:
     # The whole volume, and the slices of it that are wanted.
     extent: Extent
     slices: range
+    # The options that were found from the views; None until `aligned` has looked for them.
+    found: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, selection: ScanSelection, steps: Sequence[Step]) -> "JobRequest":

@@ -1,13 +1,15 @@
 """From a request to a job: finding the centre, and the range of an integer output."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gdsbatch import InputError, to_numpy
+from recon.pipeline.aligning import aligned
 from recon.pipeline.context import Context
 from recon.pipeline.encoding import Encoding, span_of
 from recon.pipeline.job import Job
@@ -15,6 +17,7 @@ from recon.pipeline.planner import refusal_for_memory
 from recon.pipeline.request import JobRequest
 from recon.pipeline.streaming import to_device_array
 from recon.pipeline.volume_geometry import build_geometry
+from recon.prepare.alignment.quick_check import check_views
 from recon.prepare.center import check_assumed_sense, limit_to_search, locate_center
 from recon.settings.messages import Messages
 
@@ -29,8 +32,11 @@ def resolve(
     context: Context,
     center: float | None = None,
     span: Sequence[float] | None = None,
+    found: Mapping[str, Any] | None = None,
 ) -> Job:
-    """`center` and `span` are the choices of an earlier run, which are then not made again."""
+    """`center`, `span` and `found` are an earlier run's choices, which are then not made again."""
+    is_first = center is None and found is None and request.found is None
+    request = aligned(request, context, found)
     options = request.options
     if center is None and options.center is not None:
         center = options.center
@@ -38,6 +44,8 @@ def resolve(
     elif center is None:
         center = automatic_center(request, context)
     job = _job(request, center, context.messages)
+    if is_first:
+        check_views(request.selection, center, context.loader, context.messages)
     if job.encoding.dtype.kind == "u" and not job.encoding.span:
         low, high = span or _sampled_span(job, context)
         job = replace(job, encoding=Encoding(job.encoding.dtype, (low, high)))

@@ -19,6 +19,9 @@ def revisions_of(selection: ScanSelection) -> dict[str, int]:
         ("the scaling of views and flats by their exposures", 1): exposures_differ(selection),
         ("the handling of a detector's marks in 32-bit counts", 1): "u4" in types,
         ("the reading of unsigned counts that were stored as signed", 1): types & {"i1", "i2"},
+        ("the movement that the scan's files state", 1): any(
+            map(selection.scan._source.is_for_views, selection.scan._messages.warnings)
+        ),
     }
     return dict(revision for revision, used in is_used.items() if used)
 

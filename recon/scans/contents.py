@@ -97,6 +97,12 @@ class ScanContents:
         mirrored = round(self.projections.shape[2] - 1 - self.stated_center, 2)
         return min(self.stated_center, mirrored, key=lambda center: abs(center - found))
 
+    def is_for_views(self, message: str) -> str | None:
+        """The stated movement that a message is about, if the views may yet confirm it."""
+        tried = "ObjectTilt", "DetectorOffsetY"
+        names = (name for name, value in self.unapplied.items() if name in tried or np.ndim(value))
+        return next((name for name in names if name in message), None)
+
     def check_square(self, across: float, down: float, where: str) -> None:
         """Warn if treating the pixels as square moves the outer rows by over half a row."""
         if abs(down / across - 1) * self.projections.shape[1] / 2 > 0.5:

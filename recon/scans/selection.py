@@ -85,7 +85,8 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
     """Apply parsed options to a `Scan` or a path, and refuse those that do not fit it."""
     scan = with_options(scan, {key: parsed[key] for key in parsed if key in specs(SCAN_GROUPS)})
     options, stack = Options(**{**scan._settings, **parsed}), scan._projections
-    if scan._source.refusal:
+    # What concerns a stated movement is said later, by prepare/alignment/stated.py.
+    if scan._source.refusal and not scan._source.is_for_views(scan._source.refusal):
         raise InputError(scan._source.refusal)
     # Vectors take the place of the angles and distances, which the pipeline then works out.
     has_vectors = scan._settings.get("vectors") is not None
@@ -96,7 +97,8 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
         )
     messages.notes += scan._messages.notes
     for warning in scan._messages.warnings:
-        messages.warn(warning)
+        if not scan._source.is_for_views(warning):
+            messages.warn(warning)
     if stack.layout and stack.layout.fallback:
         messages.notes.append(
             f"{stack.name} is read by {stack.layout.fallback.library}, not by the engine, "

@@ -13,7 +13,7 @@ from recon.geometry.orbit import Orbit
 from recon.geometry.paths import ScanPath
 from recon.scans.selection import ScanSelection
 from recon.scans.tables import Column, read_table
-from recon.settings.parsing import LengthWithUnit, millimetres_in
+from recon.settings.parsing import Automatic, LengthWithUnit, millimetres_in
 
 _COLUMNS: dict[str, list[Column]] = {
     "heights": [Column("height", "heights?|z|h")],
@@ -153,7 +153,7 @@ def _heights(selection: ScanSelection, tables: _Tables) -> np.ndarray | None:
 
 
 def _shifts(selection: ScanSelection, tables: _Tables) -> np.ndarray | None:
-    if selection.options.shifts is None:
+    if isinstance(selection.options.shifts, Automatic | None):
         return None
     scan, (values, unit) = selection.scan, tables.read("shifts")
     shifts = values * _pixels_in(unit or "pixel", scan.pixel_size, "shifts") * (1, scan.rows > 1)

@@ -184,12 +184,16 @@ class Options:
         "The row that the central ray meets (default: the middle).",
     )
     detector_roll: float = _option(
-        GEOMETRY, parsing.between(-45, 45), "DEG", "The detector's turn about the central ray.", 0.0
+        GEOMETRY,
+        parsing.or_automatic(parsing.between(-45, 45)),
+        "DEG|auto",
+        "The detector's turn about the central ray.",
+        0.0,
     )
     axis_tilt: float = _option(
         GEOMETRY,
-        parsing.between(-89, 89),
-        "DEG",
+        parsing.or_automatic(parsing.between(-89, 89)),
+        "DEG|auto",
         "Laminography: the axis's top leans this far from the source.",
         0.0,
     )
@@ -206,7 +210,10 @@ class Options:
         "The sample's travel along the axis, for each view.",
     )
     shifts: Any = _option(
-        GEOMETRY, parsing.table, "FILE", "The columns and rows by which each view is displaced."
+        GEOMETRY,
+        parsing.or_automatic(parsing.table),
+        "FILE|auto",
+        "The columns and rows by which each view is displaced.",
     )
     vectors: Any = _option(
         GEOMETRY, parsing.table, "FILE", "Any path: twelve numbers for each view, in ASTRA's order."
@@ -284,6 +291,8 @@ class Options:
 
 def recorded(value: Any) -> Any:
     """A parsed value as JSON."""
+    if isinstance(value, parsing.Automatic):
+        return "auto"
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, os.PathLike):

@@ -100,6 +100,22 @@ def center(value: Any) -> float | None:
         raise ValueError("auto or a column number") from None
 
 
+class Automatic(float):
+    """`auto`, for a part of the geometry. It counts as zero until the views have been searched."""
+
+
+def or_automatic(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def parse_either(value: Any) -> Any:
+        if isinstance(value, Automatic) or (isinstance(value, str) and value == "auto"):
+            return Automatic()
+        try:
+            return parse(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or auto") from None
+
+    return parse_either
+
+
 def choice(*names: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         if str(value).lower() not in names:

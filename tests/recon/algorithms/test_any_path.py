@@ -175,7 +175,8 @@ def test_shifts_are_undone(device, source, views, options):
     moved = replace(still, shifts=jitter(views))
     options = {name: value for name, value in options.items() if name not in own} | {"size": 40}
     ours, clean = (reconstruct(p, p.project(BALLS), device, **options) for p in (moved, still))
-    ignored = reconstruct(still, moved.project(BALLS), **options)
+    with pytest.warns(UserWarning, match="jitter"):
+        ignored = reconstruct(still, moved.project(BALLS), **options)
     error = relative_error(ours.volume, clean.volume)
     assert error < min(0.12, relative_error(ignored.volume, clean.volume) / 3)
     for ball in BALLS * ("bin" not in options):

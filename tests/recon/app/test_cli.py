@@ -168,6 +168,7 @@ def test_the_public_names():
     assert dir(recon) == [
         "Scan",
         "Step",
+        "align",
         "fbp",
         "find_center",
         "open_scan",

@@ -86,7 +86,8 @@ def test_a_helix_is_read_once_in_less_memory_than_its_volume(scans, read, tmp_pa
     assert len(set(read)) == len(read) > 0.8 * scan.views * scan.rows
     assert (result.reads_per_row, result.notes) == (1, [])
     read.clear()
-    recon.reconstruct(scan, device="cpu", slices="40:41")
+    # Under a larger limit the geometry is checked, which on so small a scan reads many views.
+    recon.reconstruct(scan, device="cpu", slices="40:41", memory_limit="700KiB")
     assert len(read) < 0.4 * scan.views * scan.rows
 
 

@@ -41,7 +41,7 @@ def run(command, scan, folder):
     return np.load(folder / "out.npy")
 
 
-@pytest.mark.parametrize("sense", [1])
+@pytest.mark.parametrize("sense", [1, -1])
 @pytest.mark.parametrize(
     ("write", "center_row", "bound"), [(zeiss, 11.5, 0.05), (ge, 11.5, 0.01), (tescan, 10.5, 0.01)]
 )
@@ -55,7 +55,8 @@ def test_zeiss_shifts_matter_and_can_be_replaced(tmp_path, device):
     options = {"center": 33, "device": device, "angles": TURN[:120]}
     path = zeiss(tmp_path)
     assert cone_error(recon.reconstruct(path, **options).volume) < 0.05
-    unshifted = recon.reconstruct(path, shifts=np.zeros((120, 2)), **options)
+    with pytest.warns(UserWarning, match="jitter"):
+        unshifted = recon.reconstruct(path, shifts=np.zeros((120, 2)), **options)
     assert cone_error(unshifted.volume) > 0.15
 
 
