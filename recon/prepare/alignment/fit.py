@@ -35,6 +35,8 @@ _STAGES = (
 _LARGEST_ROLL, _LARGEST_TILT = math.radians(45), math.radians(80)
 # The slowest ways in which the shifts can change. Faults of the model show in these.
 _SLOW_MODES = 12
+# What lies outside the view misleads all parts of the data alike, which about doubles the errors.
+_CUT_DOUBT = 2
 
 
 class _Total(NamedTuple):
@@ -104,7 +106,8 @@ def fit_pose(views: Views, pose: Pose, free: Collection[str], is_close: bool = F
         pose = without_gauge(pose, views.angles)
     # Errors are those for a scan that does move, lest one that shows nothing should pass for still.
     prior = _prior(views, np.maximum(sizes, 1.0), free)
-    return Fit(pose, _errors(total, prior, views.angles), rows[0].misfit)
+    errors = _errors(total, prior, views.angles) * (_CUT_DOUBT if any(views.is_cut) else 1)
+    return Fit(pose, errors, rows[0].misfit)
 
 
 def _sum(conditions: Sequence[Equations], weights: np.ndarray) -> _Total:

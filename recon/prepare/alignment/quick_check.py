@@ -65,6 +65,10 @@ def _sample(selection: ScanSelection, chosen: np.ndarray, loader: FrameLoader) -
     except InputError:
         # The run reports whatever is wrong with the rows that it uses.
         return None
+    finally:
+        # The job's plan counts on the whole of the limit.
+        if selection.options.memory_limit:
+            loader.device.trim()
 
 
 class _Sampler(FrameLoader):

@@ -22,7 +22,7 @@ _WIDTH = 0.7
 # Any blend of rows is a sinogram too. The strongest few blends hold most of the detail.
 _BLENDS = 16
 # A smaller tilt may be only an error of the fit so far. To allow for it would hide the roll.
-_SLIGHT_TILT = math.radians(2.5)
+_SLIGHT_TILT = math.radians(1.2)
 # The radii that are tried for a sample that is wider than the view, in radii of the view.
 _EXTENTS = (1.1, 1.3, 1.55, 1.85, 2.2, 2.7, 3.3)
 USUAL_EXTENT = 1.85
