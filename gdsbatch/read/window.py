@@ -25,7 +25,7 @@ from gdsbatch.transport.queue import Flow
 _FIRST_WINDOW = 64 * MIB
 _GROWTH = 8
 # On fast storage, a smaller window would be read before Python had planned the next.
-_FAST_WINDOW = 512 * MIB
+_FAST_WINDOW = 1024 * MIB
 # Windows grow until a request costs this fraction of what its transfer's bytes do.
 _OVERHEAD = 0.08
 # These two limit the size of a window's plan, and so the host memory that planning takes.

@@ -11,13 +11,13 @@ from gdsbatch.runtime import calls
 from gdsbatch.runtime.durable import reserve
 from gdsbatch.runtime.mounts import is_in_memory
 
-_FEW, _OPEN_AT_ONCE = 4, 64
+_FEW, _MANY, _OPEN_AT_ONCE = 4, 64, 32
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC
 
 
 def reserve_all(paths: Sequence[Path], size: int) -> None:
     """`reserve` new files that are on one file system."""
-    if len(paths) <= _OPEN_AT_ONCE and not (calls.is_loaded() and len(paths) > _FEW):
+    if len(paths) <= _MANY and not (calls.is_loaded() and len(paths) > _FEW):
         left = list(paths)
     else:
         allocates = size > 0 and not is_in_memory(paths[0].parent)

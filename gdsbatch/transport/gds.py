@@ -1,5 +1,6 @@
 """Whether GPUDirect Storage really reaches a mount, from a cached probe in a child process."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -27,8 +28,13 @@ _unanswered: set[Path] = set()
 
 
 def _configuration() -> str:
+    return _read_once(os.environ.get("CUFILE_ENV_PATH_JSON", "/etc/cufile.json"))
+
+
+@functools.cache
+def _read_once(path: str) -> str:
+    """cuFile too reads its settings only once."""
     with suppress(OSError):
-        path = os.environ.get("CUFILE_ENV_PATH_JSON", "/etc/cufile.json")
         return Path(path).read_text(errors="replace")
     return ""
 

@@ -197,9 +197,14 @@ class Lane:
         pace, flow, requests = ticket.pace, ticket.flow, ticket.waiting[0].requests
         if self._in_flight + requests > self.engine.most_in_flight:
             return False
-        # A new flow need not wait for the tasks of others to end, so a small read stays quick.
-        is_new = flow.spent < _HEAD_START and flow.in_flight + requests <= pace.depth
-        return pace.in_flight + ticket.account.stalled + requests <= pace.depth * (1 + is_new)
+        wanted = pace.in_flight + ticket.account.stalled + requests
+        # The newest flow need not wait for the tasks of others to end, so a small read stays quick.
+        return wanted <= pace.depth or (
+            flow.spent < _HEAD_START
+            and flow.in_flight + requests <= pace.depth
+            and wanted <= 2 * pace.depth
+            and all(flow.spent <= other.flow.spent for other in self._flying.values())
+        )
 
     def _count(self, ticket: Ticket, requests: int) -> None:
         self._in_flight += requests

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import functools
-import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -88,26 +87,23 @@ def batches(
     transfers: Transfers,
     size: int,
     pace: Pace,
-    move: Callable[[slice, np.ndarray, Sequence[Handle]], None],
+    move: Callable[[slice, list[int], Sequence[Handle]], None],
 ) -> list[Task]:
     """Tasks of up to `size` transfers that are in flight together.
 
     Each calls `move(rows, which, handles)`, where `handles[which[n]]` is for its nth transfer.
     """
-    count = len(transfers.size)
-    starts = range(0, count, min(size, pace.depth))
-    seconds = np.add.reduceat(pace.costs.seconds_for(transfers.size), starts).tolist()
-    # Neighbours mostly share a file, so one handle serves each run of them.
-    begins_run = np.diff(transfers.file, prepend=-1) != 0
-    begins_run[starts.start :: starts.step] = True
-    run, files = np.cumsum(begins_run) - 1, transfers.file[begins_run].tolist()
-    which = run - np.repeat(run[:: starts.step], starts.step)[:count]
-    first_runs = itertools.pairwise([*run[:: starts.step].tolist(), len(files)])
-    tasks = []
-    for start, cost, (first, stop) in zip(starts, seconds, first_runs, strict=True):
-        rows = slice(start, min(start + starts.step, count))
-        work = functools.partial(move, rows, which[rows])
-        tasks.append(Task(transfers.rows(rows), files[first:stop], cost, rows.stop - start, work))
+    files, sizes, step, tasks = (
+        transfers.file.tolist(),
+        transfers.size.tolist(),
+        min(size, pace.depth),
+        [],
+    )
+    for rows in (slice(start, start + step) for start in range(0, len(files), step)):
+        own, count = list(dict.fromkeys(files[rows])), len(files[rows])
+        work = functools.partial(move, rows, list(map(own.index, files[rows])))
+        seconds = count * pace.costs.seconds_for(sum(sizes[rows]) / count)
+        tasks.append(Task(transfers.rows(rows), own, seconds, count, work))
     return tasks
 
 

@@ -144,11 +144,11 @@ class CufileEngine(Engine):
         entries: np.ndarray,
         needed: list[int],
         rows: slice,
-        which: np.ndarray,
+        which: list[int],
         handles: Sequence[Handle],
     ) -> None:
         entries = entries[rows]
-        entries["fh"] = np.array([handle.own for handle in handles])[which]
+        entries["fh"] = [handles[n].own for n in which] if handles[1:] else handles[0].own
         with buffer.device.current():
             try:
                 batch = self._idle.pop()
@@ -188,7 +188,7 @@ class PlainCufileEngine(CufileEngine):
     def tasks(self, buffer: Buffer, transfers: Transfers, write: bool, pace: Pace) -> list[Task]:
         listed = list(transfers.each())
 
-        def move(rows: slice, which: np.ndarray, handles: Sequence[Handle]) -> None:
+        def move(rows: slice, which: list[int], handles: Sequence[Handle]) -> None:
             _, offset, size, needed, staged = listed[rows.start]
             base, start = _places(buffer, staged)
             with buffer.device.current():

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gdsbatch.runtime.driver import install_advice
 from gdsbatch.runtime.errors import InputError
 from gdsbatch.runtime.lazy import lazy_module
@@ -65,7 +63,7 @@ class KvikioEngine(Engine):
             buffers.memory_deregister(buffer.array)
 
     def tasks(self, buffer: Buffer, transfers: Transfers, write: bool, pace: Pace) -> list[Task]:
-        def move(rows: slice, which: np.ndarray, handles: Sequence[Handle]) -> None:
+        def move(rows: slice, which: list[int], handles: Sequence[Handle]) -> None:
             own = transfers.rows(rows)
             with buffer.device.current():
                 started = [

@@ -14,12 +14,14 @@ import math
 import mmap
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from gdsbatch.runtime import calls
 from gdsbatch.runtime.calls import ARGUMENTS, FUNCTION, LEAST, MOST
+from gdsbatch.runtime.device import address_of
 from gdsbatch.runtime.durable import libc
 from gdsbatch.runtime.mounts import is_in_memory
 from gdsbatch.runtime.page_cache import is_cached
@@ -38,10 +40,12 @@ _SHORTEST_TASK, _LONGEST_TASK = 60e-6, 1.4e-3
 _PYTHON_FOR_A_TASK = 3e-3
 # On the CPU, up to this many transfers are quicker through `os` than LLVM is to load.
 _FEW = 32
+# A task keeps its files open, and a process may have only so many.
+_FILES_IN_A_TASK = 8
 # Linux lets only one thread at a time `pwrite` to a file in memory, but many fill a mapping of it.
 # That pays for a file of this size or more.
 MAPPED_FILE = 256 * MIB
-_MAPPED, _MADV_POPULATE_WRITE = "mapped", 23
+_MADV_POPULATE_WRITE = 23
 
 
 class PosixEngine(Engine):
@@ -56,7 +60,8 @@ class PosixEngine(Engine):
             return open_direct(path, write)
         handle = Handle(os.open(path, os.O_RDWR if write else os.O_RDONLY))
         if write and in_memory and os.fstat(handle.descriptor).st_size >= MAPPED_FILE:
-            handle.own = _MAPPED
+            with suppress(OSError):
+                handle.own = np.frombuffer(mmap.mmap(handle.descriptor, 0), np.uint8)
         return handle
 
     def open_like(self, first: Handle, paths: list[Path]) -> list[Handle | None]:
@@ -65,6 +70,8 @@ class PosixEngine(Engine):
         return [Handle(descriptor) if descriptor >= 0 else None for descriptor in opened]
 
     def close(self, handles: list[Handle]) -> None:
+        for handle in handles:
+            handle.own = None
         if len(handles) > 2 and calls.is_loaded():
             calls.call_each("close", [handle.descriptor for handle in handles])
             return
@@ -77,7 +84,9 @@ class PosixEngine(Engine):
         seconds = pace.costs.seconds_for(transfers.size)
         begins_file = np.ones(len(seconds), bool)
         begins_file[1:] = transfers.file[1:] != transfers.file[:-1]
-        begins = _task_starts(seconds, begins_file, pace, write, may_mix=write and is_gpu)
+        begins = _task_starts(
+            seconds, begins_file, pace, write, may_mix=write and is_gpu and pace.is_memory
+        )
         firsts = np.flatnonzero(begins)
         if is_gpu:
             tables = _bounced_tables(transfers, begins, buffer.address, write)
@@ -109,10 +118,13 @@ def _task_starts(
             # Two threads that write to one file in memory would only wait for each other.
             middles = middles[begins_file][np.cumsum(begins_file) - 1]
     else:
-        each = min(max(total / pace.depth, _SHORTEST_TASK), _LONGEST_TASK)
+        # Twice as many as run at once, so that a small read keeps its turn until it has ended.
+        each = min(max(total / (2 * pace.depth), _SHORTEST_TASK), _LONGEST_TASK)
     number = middles // each
     begins = np.append(True, number[1:] != number[:-1])
-    return begins if may_mix else begins | begins_file
+    if may_mix:
+        begins_file = begins_file & (np.cumsum(begins_file) % _FILES_IN_A_TASK == 1)
+    return begins | begins_file
 
 
 def _io_rows(transfers: Transfers, places: np.ndarray) -> np.ndarray:
@@ -175,7 +187,7 @@ def _move(
         table[table[:, FUNCTION] == _IO, ARGUMENTS] = descriptors
         handle = Handle(0)
     if not buffer.device.is_gpu:
-        if len(table) <= _FEW and not handle.own:
+        if len(table) <= _FEW and handle.own is None:
             _move_each(buffer, transfers, write, handle)
         else:
             _run(table, transfers, write, handle, buffer.address, [])
@@ -217,7 +229,7 @@ def _run(
     others: list[tuple[int, ...]],
 ) -> None:
     """Make a table's calls. `memory` is the address that its reads or writes are relative to."""
-    if handle.own == _MAPPED and _filled_through_mapping(table, transfers, handle, memory, others):
+    if handle.own is not None and _filled_through_mapping(table, transfers, handle, memory, others):
         return
     io = calls.address_in(None, "pwrite64" if write else "pread64")
     functions = np.array([calls.function(io, handle.descriptor, memory), *others])
@@ -257,20 +269,17 @@ def _filled_through_mapping(
     """Write with `memcpy` into a mapping. False if `pwrite` must do it, or say what is wrong."""
     start = round_down(int(transfers.offset.min()), mmap.ALLOCATIONGRANULARITY)
     size = int((transfers.offset + transfers.size).max()) - start
-    if size > 2 * transfers.size.sum():
+    if size > 2 * transfers.size.sum() or start + size > len(handle.own):
         return False
-    try:
-        mapping = mmap.mmap(handle.descriptor, size, offset=start)
-    except (OSError, ValueError):
+    pages = ctypes.c_void_p(address_of(handle.own) + start), ctypes.c_size_t(size)
+    # Allocate the pages first. If the memory were full, `memcpy` would kill the process.
+    if libc.madvise(*pages, _MADV_POPULATE_WRITE):
         return False
-    with mapping:
-        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
-        # Allocate the pages first. If the memory were full, `memcpy` would kill the process.
-        if libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE):
-            return False
-        table, is_write = table.copy(), table[:, FUNCTION] == _IO
-        table[is_write, ARGUMENTS] = transfers.offset - start
-        table[is_write, LEAST : MOST + 1] = -(1 << 31), 1 << 31
-        fill = calls.function(calls.address_in(None, "memcpy"), address, memory)
-        calls.run(table, np.array([fill, *others]))
+    table, is_write = table.copy(), table[:, FUNCTION] == _IO
+    table[is_write, ARGUMENTS] = transfers.offset
+    table[is_write, LEAST : MOST + 1] = -(1 << 31), 1 << 31
+    fill = calls.function(calls.address_in(None, "memcpy"), address_of(handle.own), memory)
+    calls.run(table, np.array([fill, *others]))
+    # The file keeps the pages, and they no longer count as this process's.
+    libc.madvise(*pages, mmap.MADV_DONTNEED)
     return True

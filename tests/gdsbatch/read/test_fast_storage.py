@@ -22,9 +22,7 @@ def values():
 def staged(monkeypatch):
     """The sizes of the staging buffers that exist."""
     sizes, make, free = [], Buffer.__init__, Buffer.free
-    monkeypatch.setattr(
-        Buffer, "__init__", lambda b, d, size: sizes.append(size) or make(b, d, size)
-    )
+    monkeypatch.setattr(Buffer, "__init__", lambda *a, **k: sizes.append(a[2]) or make(*a, **k))
     monkeypatch.setattr(Buffer, "free", lambda buffer: sizes.remove(buffer.size) or free(buffer))
     return sizes
 

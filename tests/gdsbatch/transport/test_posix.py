@@ -163,6 +163,17 @@ def test_volumes_in_memory_are_written_through_a_mapping(in_memory, device, monk
         volume[4:] = values[4:]
         volume[:4] = values[:4]
     np.testing.assert_array_equal(read_volume(in_memory / name), values)
+    if (in_memory / name).is_dir():
+        # Its files are small enough to share tasks, which write with `pwrite`.
+        return
     if not any(filled) and tuple(map(int, os.uname().release.split(".")[:2])) < (5, 14):
         pytest.skip("this kernel cannot allocate a mapping's pages beforehand")
     assert any(filled)
+
+
+def test_a_task_keeps_few_files_open(buffer):
+    transfers = Transfers.of(0, 100, np.arange(999) * 100, np.arange(999))
+    for is_memory in (False, True):
+        own = pace.Pace(posix.PosixEngine.costs, 14, is_memory=is_memory)
+        tasks = posix.PosixEngine().tasks(buffer, transfers, True, own)
+        assert max(len(task.files) for task in tasks) <= (8 if is_memory else 1)
