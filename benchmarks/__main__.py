@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks import (
+    alignment,
     chasing,
     compressed,
     fits,
@@ -58,6 +59,7 @@ ON_THE_GPU: dict[str, Benchmark] = {
     "sizes": transfers.request_sizes,
     "S": transfers.streaming,
     "chasing": chasing.chasing,
+    "geometry-check": alignment.checking,
     "P": jobs.parallel_on_disk,
     "P-forms": jobs.parallel_forms,
     "P-FITS": fits.parallel_from_fits,
@@ -66,6 +68,7 @@ ON_THE_GPU: dict[str, Benchmark] = {
     "P-stop": functools.partial(sharing.stopping, "P"),
     "GPU-workers": sharing.gpu_workers,
     "previews": looking.previews,
+    "aligning": alignment.aligning,
     "L": paths.laminography_on_disk,
     "H": paths.helix_on_disk,
     "C": jobs.cone_on_disk,
