@@ -1,0 +1,1 @@
+"""Forward projectors, each paired with its exact transpose."""
