@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from recon.app.api import find_center, reconstruct
     from recon.app.fbp import fbp
     from recon.app.previews import preview
+    from recon.app.projector import Projector
     from recon.app.tuning import tune
     from recon.prepare.steps import Step
     from recon.scans.scan import Scan, open_scan
 
 __all__ = [
+    "Projector",
     "Scan",
     "Step",
     "align",

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 import recon
 from gdsbatch import to_numpy
-from recon.app.projector import Projector
+from recon import Projector
 from tests.commands import refusal
 from tests.path_truth import Path
 from tests.truth import relative_error
