@@ -8,6 +8,7 @@ Faults stay local. Whatever can fail or stall, opening a file too, happens insid
 worker is always waiting, and a stalled task counts only against its own client.
 """
 
+import itertools
 import logging
 import math
 import os
@@ -40,6 +41,7 @@ class Flow:
     served: float = -math.inf
     spent: float = 0.0
     in_flight: int = 0
+    number: int = field(default_factory=itertools.count().__next__)
     # Setting this drops the flow's work that has not begun. It takes no lock, so a finalizer may.
     has_ended: bool = False
     # Whether the thread that asks for its work has nothing else to do meanwhile.
@@ -203,7 +205,7 @@ class Lane:
             flow.spent < _HEAD_START
             and flow.in_flight + requests <= pace.depth
             and wanted <= 2 * pace.depth
-            and all(flow.spent <= other.flow.spent for other in self._flying.values())
+            and all(flow.number >= other.flow.number for other in self._flying.values())
         )
 
     def _count(self, ticket: Ticket, requests: int) -> None:
