@@ -1,6 +1,7 @@
 """A loop of reads that each depend on the last, driven by the kernel and by the host."""
 
 import functools
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -49,9 +50,11 @@ def _busy_cores(count: int) -> Iterator[None]:
 
 
 def _end_of_walk(path: Path, offset: int, count: int, steps: int) -> int:
-    for _ in range(steps):
-        word = int(np.fromfile(path, np.uint64, 1, offset=offset)[0])
-        offset = (word + offset) % 2**64 % count * BLOCK
+    with open(path, "rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        for _ in range(steps):
+            word = int.from_bytes(os.pread(file.fileno(), 8, offset), sys.byteorder)
+            offset = (word + offset) % 2**64 % count * BLOCK
     return offset
 
 

@@ -110,12 +110,17 @@ def parallel_in_memory(folder: Path, rounds: int) -> None:
         "Compressed uint16 Zarr": ("out.zarr", "--dtype uint16 --compress"),
         "One HDF5 file": ("out.h5", ""),
     }
-    for name, flags in cases.values():
-        # To compile the kernels.
+
+    def compile_kernels(label: str) -> None:
+        name, flags = cases[label]
         given = "--center", runs.center, "--slices", "0:32", "--quiet", *flags.split()
-        run_recon("run", runs.scan, "-o", folder / name, *given)
-        remove(folder / name)
-    _copy_floor(runs.scan, folder / "out")
+        run_recon("run", runs.scan, "-o", folder / "warm" / label / name, *given)
+
+    with ThreadPoolExecutor() as pool:
+        floor_once = pool.submit(_copy_floor, runs.scan, folder / "out")
+        list(pool.map(compile_kernels, cases))
+        floor_once.result()
+    remove(folder / "warm")
     for _ in range(rounds):
         floors.append(_copy_floor(runs.scan, folder / "out"))
         for label, (name, flags) in cases.items():

@@ -35,7 +35,7 @@ _MOST_CAPACITY, _LONGEST_TIMEOUT = 1 << 22, 3600
 def _check_names(**names: Any) -> None:
     for keyword, name in names.items():
         if not isinstance(name, str | None) or "\0" in (name or ""):
-            raise InputError(f"`{keyword}=` must be a name, not {name!r}")
+            raise InputError(f"{name!r} is not a name, as `{keyword}=` must be")
 
 
 def open(

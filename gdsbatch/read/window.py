@@ -162,9 +162,10 @@ def windows_of(
 
     # Joined slabs are of one size, so that each can reuse the memory of an earlier one. On fast
     # storage they are larger, and there is room to split one into all of its results at once.
-    joined = min(4 * _FIRST_WINDOW, room // 12) if pace.is_fast else min(_FIRST_WINDOW, room // 32)
+    first = 4 * _FIRST_WINDOW if pace.is_fast else _FIRST_WINDOW
+    joined = min(first, room // (12 if pace.is_fast else 32))
     largest = (room - joined * pace.is_fast) // 2
-    target, enough = min(_FIRST_WINDOW, largest), pace.costs.size_for(_OVERHEAD)
+    target, enough = min(first, largest), pace.costs.size_for(_OVERHEAD)
     slabs: list[Slab] = []
     before: list[Slab] = []
     # `cut` is the last position where the window can end without sharing a chunk with the next.

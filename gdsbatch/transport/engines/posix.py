@@ -38,6 +38,8 @@ _SHORTEST_TASK, _LONGEST_TASK = 60e-6, 1.4e-3
 # While every core copies memory, Python runs from cold caches and waits for the GIL. So a task
 # holds the others up for about as long as copying this takes.
 _PYTHON_FOR_A_TASK = 3e-3
+# With longer tasks, too few are left to keep every core busy as a buffer nears its end.
+_LONGEST_TASK_IN_MEMORY = 12e-3
 # On the CPU, up to this many transfers are quicker through `os` than LLVM is to load.
 _FEW = 32
 # A task keeps its files open, and a process may have only so many.
@@ -114,6 +116,7 @@ def _task_starts(
     if pace.is_memory:
         # More tasks share the copying among more cores, but Python starts them one at a time.
         each = total / min(math.ceil(math.sqrt(total / _PYTHON_FOR_A_TASK)), pace.depth)
+        each = min(each, _LONGEST_TASK_IN_MEMORY)
         if write and begins_file[1:].any():
             # Two threads that write to one file in memory would only wait for each other.
             middles = middles[begins_file][np.cumsum(begins_file) - 1]

@@ -29,8 +29,10 @@ def staged(monkeypatch):
 
 @pytest.mark.parametrize("codec", [{}, hdf5plugin.Bitshuffle()], ids=["plain", "bitshuffle"])
 def test_large_batches_give_the_values_and_make_way_for_a_large_key(
-    in_memory, values, staged, codec
+    in_memory, values, staged, codec, monkeypatch
 ):
+    # Otherwise bitshuffle would need a limit of gigabytes to get larger buffers.
+    monkeypatch.setattr("gdsbatch.read.streamer._LARGE_STAGING_SHARE", 2)
     with h5py.File(in_memory / "a.h5", "w") as file:
         file.create_dataset("data", data=values, chunks=(1, *values.shape[1:]), **codec)
     with gdsbatch.open(in_memory / "a.h5", device="cuda", memory_limit=LIMIT) as array:

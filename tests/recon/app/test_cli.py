@@ -166,6 +166,7 @@ def test_help_lists_every_option_and_imports_nothing_heavy():
 
 def test_the_public_names():
     assert dir(recon) == [
+        "Projector",
         "Scan",
         "Step",
         "align",

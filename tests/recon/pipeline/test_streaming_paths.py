@@ -1,6 +1,7 @@
 """Helical and tilted scans from files: reading, memory, corrections, resuming and the commands."""
 
 import json
+import warnings
 from dataclasses import replace
 
 import h5py
@@ -121,7 +122,6 @@ def test_steps_and_ring_removal_see_all_views_once(scans, device, name, tmp_path
     assert relative_error(read_volume(tmp_path / "a.h5"), whole.volume) < 2e-4
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "options",
     [
@@ -135,9 +135,11 @@ def test_the_measured_peak_is_within_the_limit(tmp_path, monkeypatch, device, op
     path = Path(np.arange(48) * 15.0, 64, 128, 63.5)
     scan, limit = write_scan(tmp_path / "a.h5", **counts_of(path, BALLS)), 5 << 20
     options = options | {"center": 63.5, "device": device, "memory_limit": limit, "overwrite": True}
-    peak = Peak(device, monkeypatch).of(
-        lambda **part: recon.reconstruct(scan, tmp_path / "b.h5", **options, **part)
-    )
+    # The views are of a plain circle, so they do not fit these paths.
+    with warnings.catch_warnings(action="ignore"):
+        peak = Peak(device, monkeypatch).of(
+            lambda **part: recon.reconstruct(scan, tmp_path / "b.h5", **options, **part)
+        )
     assert 0.3 * limit < peak <= limit
 
 
