@@ -100,7 +100,3 @@ def projecting(_: Path, rounds: int) -> None:
     for name in WORKLOADS:
         _measure(name, rounds)
         choose_device("cuda").trim()
-
-
-if __name__ == "__main__":
-    projecting(Path(), rounds=3)
