@@ -288,6 +288,7 @@ def test_impossible_paths_are_refused(options, message):
 @pytest.mark.parametrize(("source", "pitch", "tilt"), [
     (None, 0, 30), (None, 0, -60), (None, 100, 0), (500, -70, 0), (500, 120, 0), (None, 30, 8),
 ])  # fmt: skip
+@pytest.mark.gpu_quick
 def test_the_gpu_kernels_agree_with_the_cpu_even_on_noise(source, pitch, tilt):
     degrees = np.arange(0, 800 if pitch else 360, 3.0)
     path = Path(degrees, 80, 75, 37.2, source, tilt)

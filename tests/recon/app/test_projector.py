@@ -206,6 +206,7 @@ def test_pytorch_has_gradients_to_second_order(small, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PATHS)
+@pytest.mark.gpu_quick
 def test_cupy_arrays_stay_on_the_gpu_and_match_the_cpu(name):
     import cupy
 
