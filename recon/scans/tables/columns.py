@@ -26,6 +26,8 @@ LENGTH_UNITS = {
 }
 # The heading of a column that counts the rows.
 COUNTER_NAMES = r"index|idx|id|view|frame|image|img|projection|proj|number|num|no|nr|n|i"
+# Degrees. A column that spans less is unlikely to be the angles of a scan.
+_LEAST_ARC = 90
 
 
 def has_word(pattern: str, text: str) -> bool:
@@ -82,13 +84,14 @@ def may_be_degrees(counts: np.ndarray, others: np.ndarray) -> bool:
     others = others[np.isfinite(others)]
     if counts[0] == 1 or len(others) < 3 or np.array_equal(counts, others):
         return False
-    if counts[0] < 0 or (is_counter(others) and others[0] == 1):
+    if counts[0] < 0:
         return True
-    if 300 < np.abs(np.diff(others)).max() < 360 and np.ptp(others) <= 360:
-        # They wrap round, as only angles do.
+    # A count and then the angles is the usual order, so any arc that could be a scan's is taken.
+    span, is_radians = np.ptp(others), np.abs(others).max() <= 2.02 * np.pi and others.min() <= 0
+    if (np.degrees(span) if is_radians else span) >= _LEAST_ARC:
         return False
     # Such as the seconds since the scan began.
-    is_unlike_angles = np.ptp(others) < 2 * np.pi and others.min() > 0
+    is_unlike_angles = span < 2 * np.pi and others.min() > 0
     return not _is_whole_scan(others) and (_is_whole_scan(counts) or is_unlike_angles)
 
 

@@ -188,3 +188,10 @@ def test_twelve_columns_from_every_kind_of_file(tmp_path, monkeypatch):
             read_table(f"~/{name}", 2)
     with pytest.raises(InputError, match=r"a\.h5::/dataset"):
         read_table("~/a.h5", 12)
+
+
+@pytest.mark.parametrize(("first", "arc"), [(0, 200), (-60, 120), (1, 360), (0, 3.5)])
+def test_360_counted_angles_of_any_arc_are_not_taken_for_whole_degrees(table_of, first, arc):
+    angles = first + np.arange(360) * arc / 360
+    table = table_of("".join(f"{n} {angle}\n" for n, angle in enumerate(angles)))
+    np.testing.assert_allclose(table.values[:, 0], angles)
