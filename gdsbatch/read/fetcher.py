@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -158,9 +158,8 @@ class Fetcher:
         """Allocate every staging buffer now, and prepare the engine for small and large reads."""
         largest = min(round_up(file.size + 1), MIB, self._staging.size)
         reads = Transfers.of(0, [BLOCK, largest] * self.engine.depth, 0)
-        with ExitStack() as held:
-            for _ in range(self._staging.count):
-                buffer = held.enter_context(self._staging.borrowed())
+        with self._staging.all_borrowed() as buffers:
+            for buffer in buffers:
                 self._client.run(buffer, [file.path], reads._replace(needed=0 * reads.needed))
 
     def check_open(self) -> None:

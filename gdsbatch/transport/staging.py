@@ -33,20 +33,35 @@ class Staging:
 
     def acquire(self) -> Buffer:
         """Take a buffer, waiting while all are in use."""
-        while True:
-            self._free.acquire()
-            with suppress(IndexError):
-                return self._idle.pop()
-            try:
-                with self._making, self._device.current():
-                    if buffer := self._new_buffer():
-                        return buffer
-            except Exception as error:
-                self._free.release()
-                raise StorageError(
-                    f"cannot set up {format_size(self.size)} of staging memory on {self._device} "
-                    f"for the {self._engine.name} engine: {error}"
-                ) from error
+        while not (buffer := self._take()):
+            pass
+        return buffer
+
+    @contextmanager
+    def all_borrowed(self) -> Iterator[list[Buffer]]:
+        """Every buffer that there can be, for the duration of a `with` block."""
+        buffers: list[Buffer] = []
+        try:
+            while len(buffers) < self.count:
+                buffers += filter(None, [self._take()])
+            yield buffers
+        finally:
+            for buffer in buffers:
+                self.release(buffer)
+
+    def _take(self) -> Buffer | None:
+        self._free.acquire()
+        with suppress(IndexError):
+            return self._idle.pop()
+        try:
+            with self._making, self._device.current():
+                return self._new_buffer()
+        except Exception as error:
+            self._free.release()
+            raise StorageError(
+                f"cannot set up {format_size(self.size)} of staging memory on {self._device} "
+                f"for the {self._engine.name} engine: {error}"
+            ) from error
 
     def _new_buffer(self) -> Buffer | None:
         """A new buffer, or None if the staging has shrunk instead."""

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 
 import gdsbatch
 from gdsbatch.cli import doctor
+from gdsbatch.read.fetcher import Fetcher
 from gdsbatch.runtime.device import CPU, Device
+from gdsbatch.runtime.files import File
 from gdsbatch.runtime.sizes import MIB
 from gdsbatch.transport import engines, gds, probe
 from gdsbatch.transport.engines import choose_engine, lane_name
@@ -149,3 +152,11 @@ def test_staging_makes_do_with_the_buffers_that_fit_bar1(tmp_path, cufile_double
     round_trip(tmp_path / "a.h5")
     assert (cufile_double.eligible == cufile_double.moved) == has_dma
     assert not cufile_double.buffers
+
+
+def test_warming_up_does_not_wait_for_buffers_that_do_not_fit_bar1(tmp_path, cufile_double):
+    VALUES.tofile(tmp_path / "a.raw")
+    cufile_double.bar1, file = 2 * MIB, File.at(tmp_path / "a.raw")
+    with closing(Fetcher([file], CPU, "cufile", MIB, 4)) as fetcher:
+        fetcher.warm_up(file)
+        assert list(cufile_double.buffers.values()) == [MIB, MIB]
