@@ -49,6 +49,7 @@ class Client:
         self._aligned = aligned
         self._inodes = inodes or {}
         self._open: OrderedDict[Path, _Open] = OrderedDict()
+        self._opening = 0
         self._lock = threading.Lock()
         self._refused: Path | None = None
 
@@ -167,12 +168,24 @@ class Client:
                 self._open.move_to_end(path)
                 opened.users += 1
         if not opened:
-            if path in self._inodes and self._inodes[path] != os.stat(path).st_ino:
-                raise StorageError("the file was replaced after it was opened")
-            return self.acquire(path, self.engine.open(path, self.write, self._aligned))
+            return self._open_afresh(path)
         if fresh and opened.handle is not fresh:
             self.engine.close([fresh])
         return opened.handle
+
+    def _open_afresh(self, path: Path) -> Handle:
+        """Idle files make room first, also for the files that other workers are opening."""
+        with self._lock:
+            self._opening += 1
+            surplus = self._take_idle(keep=_OPEN_FILES)
+        try:
+            self.engine.close(surplus)
+            if path in self._inodes and self._inodes[path] != os.stat(path).st_ino:
+                raise StorageError("the file was replaced after it was opened")
+            return self.acquire(path, self.engine.open(path, self.write, self._aligned))
+        finally:
+            with self._lock:
+                self._opening -= 1
 
     def release(self, path: Path) -> None:
         with self._lock:
@@ -186,10 +199,14 @@ class Client:
         if len(self._open) <= keep:
             return
         with self._lock:
-            idle = (path for path, opened in self._open.items() if not opened.users)
-            surplus = list(itertools.islice(idle, max(len(self._open) - keep, 0)))
-            handles = [self._open.pop(path).handle for path in surplus]
-        self.engine.close(handles)
+            surplus = self._take_idle(keep)
+        self.engine.close(surplus)
+
+    def _take_idle(self, keep: int) -> list[Handle]:
+        """Take the longest idle files out of the pool, to leave `keep`. It needs the lock."""
+        idle = (path for path, opened in self._open.items() if not opened.users)
+        surplus = list(itertools.islice(idle, max(len(self._open) + self._opening - keep, 0)))
+        return [self._open.pop(path).handle for path in surplus]
 
 
 @functools.lru_cache(maxsize=64)

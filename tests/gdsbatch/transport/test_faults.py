@@ -9,6 +9,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import tifffile
 
@@ -18,6 +19,7 @@ from gdsbatch.runtime.device import CPU
 from gdsbatch.transport import client as clients
 from gdsbatch.transport import queue
 from gdsbatch.transport.client import Client
+from gdsbatch.transport.engines.base import Buffer
 from gdsbatch.transport.engines.posix import PosixEngine
 from gdsbatch.transport.staging import Staging
 from gdsbatch.transport.transfers import Transfers
@@ -214,3 +216,27 @@ def test_a_short_or_failed_plain_call_is_an_error(path, cufile_double, result, w
     buffer = Staging(client.engine, CPU, 8192, 1).acquire()
     with pytest.raises(StorageError, match=words):
         client.run(buffer, [path], Transfers.of(0, 8192, 0))
+
+
+def test_idle_files_are_closed_before_many_others_are_opened(tmp_path, gated, monkeypatch):
+    paths = [tmp_path / str(number) for number in range(64)]
+    for each in paths:
+        each.write_bytes(bytes(4096))
+    client, real, together = (
+        Client("posix", write=False),
+        gated.open,
+        threading.Barrier(33, timeout=60),
+    )
+    buffer, first, second = Buffer(CPU, 4096), np.arange(32), np.arange(32, 64)
+    client.run(buffer, paths, Transfers.of(0, 4096, 0, first))
+    monkeypatch.setattr(
+        gated, "open", lambda *given: (together.wait(), together.wait(), real(*given))[2]
+    )
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(client.run, buffer, paths, Transfers.of(0, 4096, 0, second))
+        together.wait()
+        still_open = [each for each in psutil.Process().open_files() if str(tmp_path) in each.path]
+        together.wait()
+        reading.result()
+    client.close()
+    assert not still_open
