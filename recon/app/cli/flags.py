@@ -1,0 +1,76 @@
+"""What the subcommands share: flags made from the options, and their parsing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from gdsbatch import InputError
+from gdsbatch.toolkit import console, driver
+from recon.settings import parsing
+from recon.settings.config import parse_options
+from recon.settings.options import ALL_GROUPS, JOB, Options, flag, specs
+
+scan_argument = click.argument("scan")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+config_flag = click.option(
+    "--config", metavar="FILE.toml", help="Options in a file, which flags override."
+)
+
+
+class Grouped(click.Command):
+    """Lists its options under the headings that `options` gives them."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        known = specs(ALL_GROUPS)
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                group = known[parameter.name].group if parameter.name in known else JOB
+                sections.setdefault(group, []).append(record)
+        for group, records in sections.items():
+            with formatter.section(group):
+                formatter.write_dl(records)
+
+
+def option_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add the options with these names or in these groups. A flag not given arrives as None."""
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        for name, spec in reversed(specs(names).items()):
+            default = getattr(Options, name)
+            settings: dict[str, Any] = {"is_flag": True}
+            if spec.metavar:
+                settings = {"metavar": spec.metavar, "multiple": spec.parse is parsing.frames}
+            text = spec.help + (f" [default: {default}]" if spec.metavar and default else "")
+            function = click.option(flag(name), default=None, help=text, **settings)(function)
+        return function
+
+    return decorate
+
+
+def parse_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Parse the flags, start the GPU that they name, and turn the log on if they ask for it.
+
+    A command takes from a config file only the options that it has flags for.
+    """
+    parsed = parse_options(
+        {name: value for name, value in flags.items() if value != ()}, ALL_GROUPS
+    )
+    parsed = {name: value for name, value in parsed.items() if name in flags}
+    if "device" in flags and not parsed.keys() & {"workers", "scheduler"}:
+        driver.start_early(parsed.get("device", "auto"))
+    click.get_current_context().with_resource(console.verbose_log(parsed.get("verbose", False)))
+    return parsed
+
+
+def checked(parse: Callable[[Any], Any]) -> Callable[..., Any]:
+    """A callback that parses a flag. Unlike click's own types, the parsers refuse nan and inf."""
+
+    def check(_: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        try:
+            return None if value is None else parse(value)
+        except ValueError as error:
+            raise InputError(f"`{parameter.name}=` must be {error}, not {value!r}") from None
+
+    return check
