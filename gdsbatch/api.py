@@ -38,6 +38,12 @@ def _check_names(**names: Any) -> None:
             raise InputError(f"{name!r} is not a name, as `{keyword}=` must be")
 
 
+def _millimetres(size: Any) -> float:
+    if isinstance(size, bool) or not isinstance(size, Real) or not 1e-9 <= float(size) <= 1e9:
+        raise InputError(f"`voxel_size=` must be one positive number of millimetres, not {size!r}")
+    return float(size)
+
+
 def open(
     path: str | os.PathLike[str],
     dataset: str | None = None,
@@ -94,6 +100,7 @@ def create(
     dtype: Any,
     *,
     dataset: str = "/exchange/data",
+    voxel_size: float | None = None,
     overwrite: bool = False,
     compress: bool = False,
     device: str = "auto",
@@ -112,6 +119,8 @@ def create(
         The stored type. Assigned values are converted to it, and integers saturate.
     dataset : str
         The dataset's name in an HDF5 file.
+    voxel_size : float, optional
+        The voxel's edge in millimetres. It is recorded, and stored where viewers look for it.
     overwrite : bool
         Replace an existing output, once the new one is complete.
     compress : bool
@@ -150,10 +159,11 @@ def create(
     if math.prod(extents) > MOST_BYTES:
         raise InputError(f"cannot create {path}: the limit is 2^50 elements")
     check_dtype(stored, str(path))
+    details = {} if voxel_size is None else {"voxel_size": _millimetres(voxel_size)}
     output = PendingOutput(path, overwrite=overwrite, compress=compress)
     chosen = choose_device(device)
     limit = chosen.memory_limit(memory_limit)
-    volume = Description(extents, stored, dataset)
+    volume = Description(extents, stored, dataset, details=details)
     # Half is staging, and half is left for converting sources.
     if limit < (least := 2 * least_staging(volume.slice_bytes if compress else 0)):
         raise limit_too_small(limit, least, f"writing {path}")

@@ -10,12 +10,13 @@ import pytest
 import tifffile
 
 import gdsbatch
+import recon
 from gdsbatch import InputError, StorageError
 from gdsbatch.formats.volumes.base import Description
 from gdsbatch.runtime.device import choose_device
 from gdsbatch.write.publishing import PendingOutput
 from tests.doubles import FAILED
-from tests.truth import OUTPUTS, read_volume
+from tests.truth import OUTPUTS, half_turn, read_volume, sinogram
 
 every_format = pytest.mark.parametrize("name", OUTPUTS)
 
@@ -240,3 +241,35 @@ def test_a_flush_that_fails_once_is_fatal(tmp_path, monkeypatch):
     with pytest.raises(StorageError, match="flush"):
         volume.close()
     assert not os.listdir(tmp_path)
+
+
+def test_a_voxel_size_is_stored_where_viewers_look(tmp_path):
+    for name in ("a.h5", "a.tif", "a.zarr", "a.npy", "a"):
+        write(tmp_path / name, noise((2, 3, 4)), voxel_size=np.float32(0.25))
+        assert PendingOutput(tmp_path / name, overwrite=False).record()["voxel_size"] == 0.25
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert list(file["exchange/data"].attrs["element_size_um"]) == [250] * 3
+    with tifffile.TiffFile(tmp_path / "a.tif") as file:
+        assert 'PhysicalSizeZ="250.0"' in file.ome_metadata
+    with tifffile.TiffFile(tmp_path / "a" / "slice_00001.tif") as file:
+        assert file.pages.first.resolution == (40, 40)
+    image = json.loads((tmp_path / "a.zarr" / "zarr.json").read_text())["attributes"]["ome"]
+    finest = image["multiscales"][0]["datasets"][0]
+    assert finest["coordinateTransformations"][0]["scale"] == [0.25] * 3
+
+
+@pytest.mark.parametrize("size", [0, -1, np.nan, np.inf, True, "2um", (1, 1, 2)])
+def test_a_voxel_size_that_is_no_length_is_refused(tmp_path, size):
+    with pytest.raises(InputError, match="number of millimetres"):
+        write(tmp_path / "a.h5", noise((2, 3, 4)), voxel_size=size)
+    assert not os.listdir(tmp_path)
+
+
+@every_format
+def test_a_created_array_serves_as_a_scan(tmp_path, name):
+    values = np.repeat(sinogram(half_turn(24), 16)[:, None], 3, axis=1).astype("f4")
+    options = {"values": "attenuation", "center": 7.5, "device": "cpu"}
+    write(tmp_path / name, values, voxel_size=0.25)
+    result = recon.reconstruct(tmp_path / name, angles="0:180", **options)
+    expected = recon.reconstruct(recon.Scan(values, "0:180", values="attenuation"), **options)
+    np.testing.assert_array_equal(result.volume, expected.volume)
