@@ -1,0 +1,73 @@
+"""The functions and commands that take a volume."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+from recon.app.entry_points import entry_point
+from recon.settings.config import parse_options
+from recon.settings.keywords import Span
+from recon.settings.messages import Messages
+from recon.volumes.converting import CONVERT_OPTIONS, convert_volume
+from recon.volumes.volume import StoredVolume, VolumeOrPath
+from recon.volumes.writing import Written
+
+
+@entry_point
+def convert(
+    volume: VolumeOrPath,
+    output: str | os.PathLike[str],
+    *,
+    slices: Span | None = None,
+    region: Sequence[Span] | str | None = None,
+    bin: int | None = None,
+    dtype: Literal["float32", "float16", "uint16", "uint8"] | None = None,
+    output_range: Sequence[float] | str | None = None,
+    compress: bool = False,
+    dataset: str | None = None,
+    overwrite: bool = False,
+    strict: bool = False,
+    quiet: bool = False,
+    verbose: bool = False,
+    device: str = "auto",
+    engine: str = "auto",
+    memory_limit: int | str | None = None,
+) -> Written:
+    """Copy a volume to another format or type, or only a part of it, or with coarser voxels.
+
+    Parameters
+    ----------
+    volume
+        A `Volume`, or the path of one. Every time point of a series is copied.
+    output
+        A `.h5`, `.tif`, `.zarr` or `.npy`, or a folder for TIFF slices.
+    slices, region
+        Only these slices ("A:B"), and this part of each ("Y0:Y1,X0:X1"). They index the volume as
+        it is stored, before any binning.
+    bin
+        Average cubes with this many voxels along an edge.
+    dtype
+        The new type. By default, the volume's own.
+    output_range
+        What the integers span. By default the volume's own range, or that of sample slices.
+    compress
+        Compress a `.zarr` output, without loss.
+    dataset
+        The array, in an HDF5 file or Zarr store that has several.
+    overwrite, strict, quiet, verbose, device, engine, memory_limit
+        As for `reconstruct`.
+
+    Returns
+    -------
+    Written
+        What was done. Its attributes are the keys of `recon convert --json`.
+
+    Examples
+    --------
+    >>> recon.convert("volume.h5", "small.tif", bin=2, dtype="uint8").voxel_size
+    0.0026
+    """
+    given = {name: value for name, value in locals().items() if name in CONVERT_OPTIONS}
+    options = parse_options(given, CONVERT_OPTIONS)
+    source = StoredVolume.at(volume, options.get("dataset"))
+    return convert_volume(source, output, options, Messages())

@@ -1,0 +1,1 @@
+"""Finished volumes: opening them, and making others from them."""
