@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gdsbatch.formats.zarr import find_array, read_small
     from gdsbatch.read.array import DiskArray
     from gdsbatch.read.counts import Counts
+    from gdsbatch.read.origin import Origin, fingerprint
     from gdsbatch.read.streamer import limit_to_read
     from gdsbatch.runtime import console, driver, foreign
     from gdsbatch.runtime.device import CPU, Array, Device, choose_device, cpu_count, device_of

@@ -12,17 +12,22 @@ if TYPE_CHECKING:
     from recon.app.previews import preview
     from recon.app.projector import Projector
     from recon.app.tuning import tune
+    from recon.app.volumes import convert
     from recon.prepare.steps import Step
     from recon.scans.scan import Scan, open_scan
+    from recon.volumes.volume import Volume, open_volume
 
 __all__ = [
     "Projector",
     "Scan",
     "Step",
+    "Volume",
     "align",
+    "convert",
     "fbp",
     "find_center",
     "open_scan",
+    "open_volume",
     "preview",
     "reconstruct",
     "tune",
