@@ -13,9 +13,11 @@ from recon.prepare.corrections.beam_hardening import linearise
 from recon.prepare.corrections.flat_field import to_attenuation, to_transmission
 from recon.prepare.corrections.paganin import Paganin, filter_length
 from recon.prepare.corrections.resample import average_rows, roll_margin, unroll
+from recon.prepare.corrections.undistort import Undistorter
 from recon.prepare.corrections.zingers import remove_zingers
 from recon.prepare.ring_stage import Report, ring_stage
 from recon.prepare.row_stream import Stage
+from recon.scans.lens import distortion_of
 from recon.scans.selection import ScanSelection
 
 
@@ -24,7 +26,14 @@ def _by_row(function: Callable[..., Array], *arguments: Any, scratch: int = 0) -
 
 
 def before_binning(selection: ScanSelection) -> list[Stage]:
-    """The stages that run on unbinned rows. They return the kind of value that the scan holds."""
+    """The stages that run on unbinned rows. They return the kind of value that the scan holds.
+
+    They take the selection's `source_columns`, and return its `columns`.
+    """
+    return [*_zinger_removal(selection), *_undistortion(selection)]
+
+
+def _zinger_removal(selection: ScanSelection) -> list[Stage]:
     if not (fraction := selection.options.zingers):
         return []
     stage = Stage(functools.partial(remove_zingers, fraction=fraction), 1, 1)
@@ -33,10 +42,18 @@ def before_binning(selection: ScanSelection) -> list[Stage]:
     return [_by_row(to_transmission), stage, _by_row(to_attenuation)]
 
 
+def _undistortion(selection: ScanSelection) -> list[Stage]:
+    if not (distortion := distortion_of(selection.projections, selection.options)):
+        return []
+    undistort = Undistorter(distortion, selection.source_columns, selection.columns)
+    return [Stage(undistort, distortion.row_margin(selection.columns), 1)]
+
+
 def needs_transmission(selection: ScanSelection) -> bool:
     """Whether the options ask for anything between the flats and the logarithm."""
     options = selection.options
-    return bool(selection.air or options.zingers or options.bin > 1 or options.phase == "paganin")
+    mixes_pixels = options.zingers or options.distortion or options.bin > 1
+    return bool(selection.air or mixes_pixels or options.phase == "paganin")
 
 
 def up_to_attenuation(
