@@ -127,7 +127,7 @@ class Footprint:
             selection.options.bin > 1 and selection.read_columns != selection.columns
         )
         rows = block + rows_held(preparation.stages, block, self._geometry.rows)
-        pixels = fine_rows * len(selection.columns) + rows * self._geometry.columns
+        pixels = fine_rows * len(selection.source_columns) + rows * self._geometry.columns
         held = int(4 * preparation.views_read(slice(0, views)).stop * pixels)
         return self._block_pixels(views, block) * per_pixel + held + self._kept()
 

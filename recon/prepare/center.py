@@ -30,7 +30,10 @@ _ARC_FOR_SENSE = np.radians(270)
 def locate_center(
     selection: ScanSelection, loader: FrameLoader, messages: Messages
 ) -> CenterEstimate:
-    """The axis as a column of the file, whatever the slices, binning or corrections."""
+    """The axis as a column of the file, whatever the slices, binning or corrections.
+
+    Only a distortion is corrected first, since it moves the axis.
+    """
     try:
         return _locate(_uncorrected(selection), loader, messages)
     except InputError:
@@ -68,7 +71,8 @@ def sample_for_sense(selection: ScanSelection, loader: FrameLoader) -> Sinogram:
 
 
 def _uncorrected(selection: ScanSelection) -> ScanSelection:
-    plain: dict[str, Any] = {name: getattr(Options, name) for name in specs(("bin", CORRECTIONS))}
+    names = specs(("bin", CORRECTIONS)).keys() - {"distortion"}
+    plain: dict[str, Any] = {name: getattr(Options, name) for name in names}
     return replace(selection, options=replace(selection.options, **plain))
 
 

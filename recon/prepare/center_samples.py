@@ -60,10 +60,9 @@ def samples_of(selection: ScanSelection, orbit: Orbit) -> Iterator[Sample]:
         yield from _of_helix(selection, orbit)
         return
     rows, every = selection.scan.rows, slice(0, len(orbit.angles))
-    # Undoing a roll or a shift takes the neighbouring rows too.
-    is_resampled = selection.options.detector_roll or (
-        orbit.shifts is not None and orbit.shifts[:, 1].any()
-    )
+    # Undoing a roll, a distortion or a shift takes the neighbouring rows too.
+    has_row_shifts = orbit.shifts is not None and orbit.shifts[:, 1].any()
+    is_resampled = selection.options.detector_roll or selection.options.distortion or has_row_shifts
 
     def spread(count: int) -> range:
         step = 1 if is_resampled else max(rows // count, 1)

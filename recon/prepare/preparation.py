@@ -133,8 +133,10 @@ class Preparation:
             normalise_by_air(
                 block, slice(air.start - start, air.stop - start), self._is_transmission
             )
-        block = block[:, :, selection.columns.start - start : selection.columns.stop - start]
-        return self._device.xp.ascontiguousarray(block)
+        used = selection.source_columns
+        return self._device.xp.ascontiguousarray(
+            block[:, :, used.start - start : used.stop - start]
+        )
 
     def _binned(self, block: Array) -> Array:
         factor = self.selection.options.bin

@@ -1,5 +1,6 @@
 """Checking a job's options against its scan, and selecting the views and columns to use."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 
 from gdsbatch import InputError
 from gdsbatch.toolkit import File
+from recon.scans.lens import check_distortion, distortion_of
 from recon.scans.scan import Scan, with_options
 from recon.scans.stacks import Stack
 from recon.settings.messages import Messages, listed
@@ -61,11 +63,18 @@ class ScanSelection:
         given = self.options.center_row
         return (self.scan.rows - 1) / 2 if given is None else given
 
+    @functools.cached_property
+    def source_columns(self) -> range:
+        """The columns to reconstruct, widened to include those that a distortion moves there."""
+        distortion = distortion_of(self.projections, self.options)
+        return distortion.source_columns(self.columns) if distortion else self.columns
+
     @property
     def read_columns(self) -> range:
-        """The columns to read: those to reconstruct, widened to include the air columns."""
-        air = self.air or self.columns
-        return range(min(air.start, self.columns.start), max(air.stop, self.columns.stop))
+        """The columns to read: the source columns, widened to include the air columns."""
+        used = self.source_columns
+        air = self.air or used
+        return range(min(air.start, used.start), max(air.stop, used.stop))
 
     @property
     def flat_groups(self) -> dict[float, tuple[Stack, ...]]:
@@ -122,6 +131,7 @@ def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSele
     flats, darks = _flats_and_darks(scan, options)
     pixel, source = (None, None) if has_vectors else _beam(scan, options)
     _check_dependent_options(parsed, options)
+    check_distortion(stack, options, messages)
     return ScanSelection(
         scan, options, stack, flats, darks, views, angles, columns, air, pixel, source
     )

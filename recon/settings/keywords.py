@@ -88,6 +88,8 @@ class ScanKeywords(ArrayScanKeywords, total=False):
 class _ComputeKeywords(ArrayScanKeywords, total=False):
     verbose: bool | None
     """Log the route, the plan and each read to standard error."""
+    distortion: Any
+    """Discorpy's coefficients of a lens's distortion."""
     device: str | None
     """Where to compute."""
     engine: Literal["auto", "cufile", "kvikio", "posix"] | None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from gdsbatch.toolkit import parse_size
-from recon.settings import parsing
+from recon.settings import discorpy, parsing
 
 FILTERS = ("ramp", "shepp-logan", "cosine", "hamming", "hann", "parzen")
 # The most rows or columns of a detector or a slice, and the most views.
@@ -21,7 +21,7 @@ SCAN_GROUPS = (INPUT, FLATS, ANGLES, INPUT_SELECTION, GEOMETRY)
 IMAGE_GROUPS = (*SCAN_GROUPS, OUTPUT_SELECTION, METHOD, CORRECTIONS)
 ALL_GROUPS = (JOB, *IMAGE_GROUPS, OUTPUT, RESOURCES, WORKERS)
 # What is taken for finding the centre, and for images that are not stored as a volume.
-CENTER_OPTIONS = (*SCAN_GROUPS, RESOURCES, "verbose")
+CENTER_OPTIONS = (*SCAN_GROUPS, "distortion", RESOURCES, "verbose")
 IMAGE_OPTIONS = (*IMAGE_GROUPS, RESOURCES, "verbose")
 
 # Giving one of these drops the options that it contradicts from any source of lower priority.
@@ -235,6 +235,12 @@ class Options:
         parsing.positive,
         "FRACTION",
         "Replace pixels that are this far above the median around them.",
+    )
+    distortion: Any = _option(
+        CORRECTIONS,
+        discorpy.coefficients,
+        "FILE",
+        "Discorpy's coefficients of a lens's distortion.",
     )
     phase: str = _choice(CORRECTIONS, ("none", "paganin"), "Phase retrieval.")
     energy: float | None = _option(CORRECTIONS, parsing.energy, "KEV", "The photons' energy.")

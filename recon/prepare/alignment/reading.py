@@ -72,7 +72,7 @@ def read_views(
 ) -> Generator[Views, None, None]:
     """For each batch of the selected views, these rows, binned to at most `largest`, on `home`.
 
-    Each view is read once, and is corrected only by its flats and darks.
+    Each view is read once, and is corrected only by its flats and darks, and for distortion.
     """
     across = math.ceil(len(selection.columns) / largest[1])
     down = max(math.ceil(len(rows) / largest[0]), min(across, len(rows) // _ENOUGH_ROWS))
@@ -100,7 +100,7 @@ def read_views(
 
 
 def _plain(selection: ScanSelection, chosen: np.ndarray) -> ScanSelection:
-    names = specs(("bin", "detector_roll", CORRECTIONS))
+    names = specs(("bin", "detector_roll", CORRECTIONS)).keys() - {"distortion"}
     defaults: dict[str, Any] = {name: getattr(Options, name) for name in names}
     options = replace(selection.options, **defaults)
     views, angles = selection.views[chosen], selection.angles[chosen]
