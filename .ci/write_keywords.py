@@ -46,6 +46,8 @@ def _accepted(parsed: object, spec: options.Spec) -> str:
     text = parsed.__name__ if isinstance(parsed, type) else str(parsed)
     if "Any" in text or spec.parse is options.parsing.type_name:
         return "Any"
+    if spec.parse is options.parsing.folder:
+        return "str | os.PathLike[str] | None"
     if spec.choices:
         return f"Literal{list(spec.choices)} | None".replace("'", '"')
     text = re.sub(r"tuple\[(\w+).*\]", r"Sequence[\1]", text.removesuffix(" | None"))

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from gdsbatch.runtime.lazy import lazy_module
     from gdsbatch.runtime.locks import Permit
     from gdsbatch.runtime.lru import LruCache
-    from gdsbatch.runtime.mounts import free_space
+    from gdsbatch.runtime.mounts import free_space, nearest_existing
     from gdsbatch.runtime.paths import user_path
     from gdsbatch.runtime.sizes import (
         MIB,
@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from gdsbatch.write.array import WritableArray
     from gdsbatch.write.journal import Journal
     from gdsbatch.write.publishing import PendingOutput
+    from gdsbatch.write.scratch import ScratchFile
     from gdsbatch.write.writers import attach
     from gdsbatch.write.writers.base import MOST_STAGING, Share, least_staging
 

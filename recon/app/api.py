@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import CPU, user_path
+from gdsbatch.toolkit import user_path
 from recon.app.entry_points import ScanOrPath, entry_point, parse_keywords
-from recon.jobs.cluster import connected
+from recon.jobs.cluster import connected, open_for
 from recon.jobs.resumable import ResumableRun
 from recon.pipeline.aligning import aligned
 from recon.pipeline.in_memory import reconstruct_in_memory
@@ -78,10 +78,9 @@ def reconstruct_to_disk(
 ) -> Result:
     # Only a check, before any work. A `Path` would lose the final slash that asks for a folder.
     user_path(output, "the output")
-    with connected(options, client) as workers:
-        # With workers, this process keeps off the GPUs.
-        opened = open_request(scan, options, messages, steps, CPU if workers else None)
-        run = ResumableRun(*opened, output, workers)
+    with connected(options, client) as offered:
+        request, context, workers = open_for(offered, scan, options, messages, steps)
+        run = ResumableRun(request, context, output, workers)
         return run.finish(run.compute())
 
 

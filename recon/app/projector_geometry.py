@@ -18,6 +18,9 @@ from recon.scans.selection import select
 from recon.settings.messages import Messages
 from recon.settings.options import LARGEST_SIZE, MOST_VIEWS
 
+# Like an iterative method, a projector needs no orbit.
+_ANY_PATH = {"values": "attenuation", "algorithm": "cgls"}
+
 
 def stated_geometry(
     angles: Any, views: int | None, rows: int, columns: int, parsed: dict[str, Any]
@@ -40,7 +43,7 @@ def stated_geometry(
     # These views take no memory, and are never read.
     blank, messages = Scan(np.broadcast_to(np.float32(0), (*sizes.values(),))), Messages()
     blank._projections.name = "the projector"
-    selection = select(blank, parsed | {"angles": angles, "values": "attenuation"}, messages)
+    selection = select(blank, parsed | _ANY_PATH | {"angles": angles}, messages)
     request = JobRequest.of(selection, ())
     for warning in request.trajectory.warnings:
         messages.warn(warning)

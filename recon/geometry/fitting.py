@@ -53,6 +53,19 @@ def fit_orbit(path: ScanPath, shape: tuple[int, int], center_row: float | None) 
         raise
 
 
+def loose_fit(path: ScanPath, shape: tuple[int, int]) -> Fit:
+    """For a path that is no orbit: the vectors themselves, about a volume that is at the origin."""
+    origin = np.zeros((len(path), 3))
+    if (path.landing(origin)[2] <= 0).any():
+        raise NoOrbitError("the origin, where the volume lies, is not in front of the source")
+    path = path.with_detector_through(origin)
+    pixel = float(f"{np.median(np.linalg.norm(path.across, axis=1)):.9g}")
+    path, middle = path.in_units_of(pixel), ((shape[1] - 1) / 2, (shape[0] - 1) / 2)
+    source = None if path.is_parallel else float(np.median(np.linalg.norm(path.beam, axis=1)))
+    angles = np.linspace(0, 2 * np.pi, len(path), endpoint=False)
+    return Fit(Orbit(angles, *middle, source, is_fitted=False), path, 0.0, middle, pixel)
+
+
 def _fit_about(
     axis: np.ndarray, path: ScanPath, shape: tuple[int, int], center_row: float | None
 ) -> Fit:

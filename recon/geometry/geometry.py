@@ -45,6 +45,11 @@ class Geometry:
     # One pixel in the output's unit of length.
     pixel: float = 1.0
 
+    @property
+    def open_side(self) -> int | None:
+        """The detector's edge, 0 or 1, that an offset scan's sample is meant to cross."""
+        return int(self.orbit.center > (self.columns - 1) / 2) if self.is_offset else None
+
     @cached_property
     def weights(self) -> RayWeights:
         return RayWeights(self.orbit, self.columns, self.is_offset, self.helix)

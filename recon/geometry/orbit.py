@@ -30,6 +30,8 @@ class Orbit:
     # its pixels not square: these are the columns and rows in a unit of length.
     scale: tuple[float, float] = (1.0, 1.0)
     axis: tuple[float, float, float] = (0.0, 0.0, 1.0)
+    # False for vectors that are near to no orbit. The other terms then only say how large they are.
+    is_fitted: bool = True
 
     @property
     def is_circle(self) -> bool:

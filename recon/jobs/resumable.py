@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gdsbatch import Error, InputError, StorageError
@@ -13,20 +14,21 @@ from recon.jobs.identity import Differences, differences, identity
 from recon.jobs.step_state import doubt_about, state_of
 from recon.pipeline.checks import InputChangedError, check_finished, check_route
 from recon.pipeline.context import Context
+from recon.pipeline.iterative.state import Checkpoint
 from recon.pipeline.job import Job
-from recon.pipeline.planner import Plan, plan_job
+from recon.pipeline.planner import AnyPlan, plan_job
 from recon.pipeline.progress import progress
 from recon.pipeline.request import JobRequest
 from recon.pipeline.resolving import resolve
-from recon.pipeline.result import Result, result_of
-from recon.pipeline.streaming import calibrated, run_to
+from recon.pipeline.result import Result, result_of, solver_facts
+from recon.pipeline.streaming import run_to
 
 
 class Computed(NamedTuple):
     """A job whose last slices may still be on their way to the disk."""
 
     job: Job
-    plan: Plan | None
+    plan: AnyPlan | None
     # Attributes for the result.
     facts: dict[str, Any]
     # False for a dry run, and if an earlier run was stopped just after publishing.
@@ -59,6 +61,7 @@ class ResumableRun:
         self._journal = Journal(self.output.journal_path, state)
         self._watch = watch
         self._writer: CheckpointingWriter | None = None
+        self._checkpoint: Checkpoint | None = None
         self._has_created_partial = False
 
     def differences_from_output(self) -> Differences | None:
@@ -75,6 +78,7 @@ class ResumableRun:
             context.messages.note(note)
         with context.device.computing(), self._keeping_finished_slices():
             is_resumed = not request.options.restart and self._adopt_journal()
+            self._place_checkpoint(is_resumed)
             is_published = is_resumed and self._is_published(self._journal)
             if not is_published:
                 is_part = len(request.slices) < request.all_slices
@@ -124,6 +128,30 @@ class ResumableRun:
             self.context.messages.warn(warning)
         return True
 
+    def _place_checkpoint(self, is_resumed: bool) -> None:
+        """Name an iterative method's scratch file, and remove one that this run will not use."""
+        options, journal, old = self.request.options, self._journal, None
+        with suppress(InputError):
+            old = journal if is_resumed else Journal.load(journal.path)
+        if options.iterates:
+            self._checkpoint = Checkpoint.of(self.output.path, options.scratch, journal.id)
+        if old and old.state.get("scratch") and not options.dry_run:
+            earlier = Checkpoint(Path(old.state["scratch"]), old.id)
+            if is_resumed and earlier.iterations:
+                self._checkpoint = earlier
+            else:
+                earlier.remove()
+        if self._checkpoint:
+            journal.state["scratch"] = str(self._checkpoint.path)
+
+    def _remove_checkpoint(self) -> None:
+        if self._checkpoint and not self.request.options.dry_run:
+            self._checkpoint.remove()
+
+    @property
+    def _saved_iterations(self) -> int:
+        return self._checkpoint.iterations if self._checkpoint else 0
+
     def _warn_of_changed_steps(self) -> None:
         state, steps = self._journal.state, self.request.steps
         # Release 0.1.0 stored none.
@@ -152,14 +180,21 @@ class ResumableRun:
         if is_resumed and not places:
             self.context.messages.note(f"{output.partial} has lost files, so it is begun again")
             journal.done = []
-        if journal.done:
+        if self._has_work:
             self._warn_of_changed_steps()
         else:
             journal.state["steps"] = self._step_states
         facts = {"slices_resumed": journal.slices_done}
         missing = [job.slices[span.start : span.stop] for span in journal.missing(len(job.slices))]
         if missing and (is_dry or not self._workers):
-            plan = plan_job(job, self.context, missing, True, output.path.suffix == ".zarr")
+            plan = plan_job(
+                job,
+                self.context,
+                missing,
+                True,
+                output.path.suffix == ".zarr",
+                scratch=self._checkpoint,
+            )
         output.check_space(volume)
         if is_dry:
             facts["bytes_written"] = sum(map(len, missing)) * volume.slice_bytes
@@ -172,7 +207,7 @@ class ResumableRun:
         return self.output.create(volume)
 
     def _write(
-        self, job: Job, plan: Plan | None, places: SliceMap, missing: list[range]
+        self, job: Job, plan: AnyPlan | None, places: SliceMap, missing: list[range]
     ) -> dict[str, Any]:
         context, journal = self.context, self._journal
         with progress(len(job.slices), job.request.options.quiet, journal.slices_done) as advance:
@@ -186,7 +221,7 @@ class ResumableRun:
                 return self._workers.run(job, context, missing, places, permit, journal, advance)
             else:
                 # Nothing is left to compute, but the warnings about the flats are still due.
-                calibrated(job, context)
+                job.calibrated(context)
         return {}
 
     def _deliver(self, first: int, slices: Array) -> None:
@@ -205,8 +240,13 @@ class ResumableRun:
                     raise StorageError(f"slice {lost[0].start} of {output.path} is not durable")
             if not is_dry:
                 check_finished(job, context)
+            self._remove_checkpoint()
             if must_publish:
-                amended = self._description(job) if context.damage.total("clipped") else None
+                amended = (
+                    self._description(job)
+                    if context.damage.total("clipped") or job.problem
+                    else None
+                )
                 with context.phase("writing"):
                     output.publish(amended)
             elif not is_dry:
@@ -233,32 +273,41 @@ class ResumableRun:
             if self._writer:
                 with suppress(Error):
                     self._save_durable_slices()
-            if is_worthless := self._is_worthless_after(error):
+            is_worthless = self._is_worthless_after(error)
+            if is_worthless or not self._saved_iterations:
+                self._remove_checkpoint()
+            if is_worthless:
                 self.output.discard()
-            is_kept = self._journal.done and not (is_worthless or isinstance(error, InputError))
+            is_kept = self._has_work and not (is_worthless or isinstance(error, InputError))
             if is_kept or not (isinstance(error, Exception) or self.request.options.dry_run):
                 error.add_note(self._how_to_continue())
             self.output.release()
             raise
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._journal.done or self._saved_iterations)
 
     def _is_worthless_after(self, error: BaseException) -> bool:
         if isinstance(error, InputChangedError):
             # A file that is only missing may come back, and the next run will compare it.
             return all(os.path.exists(file.path) for file in self.request.selection.files)
         is_refused = isinstance(error, InputError) and not is_from_storage(error)
-        return self._has_created_partial and (is_refused or not self._journal.done)
+        return self._has_created_partial and (is_refused or not self._has_work)
 
     def _how_to_continue(self) -> str:
         path, done = self.output.path, self._journal.slices_done
-        if not done:
+        if not self._has_work:
             return (
                 f"This run had finished no slice of {path} yet. Finished ones are always kept, "
                 "and running a job again continues it"
             )
         again = "again without `restart=True`" if self.request.options.restart else "again"
+        kept = [f"{done} of the {len(self.request.slices)} slices"] * bool(done)
+        kept += [f"{self._saved_iterations} iterations"] * bool(self._saved_iterations)
         return (
-            f"The finished work is kept: {done} of the {len(self.request.slices)} slices of "
-            f"{path}. Run the job {again} to continue"
+            f"The finished work is kept: {' and '.join(kept)} of {path}. "
+            f"Run the job {again} to continue"
         )
 
     def _description(self, job: Job) -> Description:
@@ -268,7 +317,8 @@ class ResumableRun:
             "options": job.request.options.record(),
             "job": self._identity,
             "center": job.center,
-            "algorithm": job.algorithm(self.context.device).name.removesuffix("-half"),
+            "algorithm": job.algorithm_name(self.context.device).removesuffix("-half"),
+            **solver_facts(job, self.context),
             "origin": list(job.origin),
             "voxel_size": job.voxel_size,
             "units": job.request.units,

@@ -48,7 +48,7 @@ class Footprint:
         self._geometry, self._spans, self._selection = job.geometry, spans, job.request.selection
         self._buffered, self._converts, self._is_ample = buffered, converts, limit >= AMPLE
         self.longest = max(map(len, spans))
-        self.needed = job.geometry.needs(range(spans[0].start, spans[-1].stop))
+        self.needed = job.needs(range(spans[0].start, spans[-1].stop))
         self.slice_bytes = 4 * math.prod(job.shape[1:])
         self.least_staging = least_staging(self.slice_bytes * job.request.options.compress)
         self._rows_read = len(self.preparation.rows_read(self.needed.rows))
@@ -156,6 +156,10 @@ class Footprint:
             running = max(self.computing(choice), self.preparing(1, 1) + self.reading(1, 1))
         else:
             running = self.computing(choice) + self.reading(choice.views, choice.block)
-        # Flats are averaged before anything else is allocated, with a quarter left for reading.
-        averaging = max(PLANES_TO_BUILD * self._flat_bytes() / 0.75, self._least_for_flats)
-        return math.ceil(max((running + staging) / USABLE, averaging))
+        # Flats are averaged before anything else is allocated.
+        return math.ceil(max((running + staging) / USABLE, self.least_to_average))
+
+    @property
+    def least_to_average(self) -> int:
+        """The limit for averaging the flats, with a quarter of it left for reading."""
+        return max(math.ceil(PLANES_TO_BUILD * self._flat_bytes() / 0.75), self._least_for_flats)

@@ -9,8 +9,10 @@ from gdsbatch.toolkit import Device
 from recon.algorithms.base import Algorithm
 from recon.algorithms.choice import choose_algorithm
 from recon.algorithms.filter import FilterSettings
-from recon.geometry.geometry import Geometry
+from recon.geometry.geometry import Geometry, Needed
+from recon.pipeline.context import Context
 from recon.pipeline.encoding import Encoding
+from recon.pipeline.iterative.problem import Problem
 from recon.pipeline.request import JobRequest
 from recon.prepare.calibration import UsableFrames
 from recon.prepare.damage import DamageLog
@@ -29,6 +31,8 @@ class Job:
     encoding: Encoding
     # Which flats and darks are good, if another process has already judged them.
     usable: UsableFrames | None = None
+    # What an iterative method solves, or None for filtered back-projection.
+    problem: Problem | None = None
 
     @property
     def slices(self) -> range:
@@ -57,13 +61,22 @@ class Job:
     def clipped_fraction(self, damage: DamageLog) -> float:
         return damage.total("clipped") / math.prod(self.shape)
 
+    def needs(self, slices: range) -> Needed:
+        """The views and the binned rows that these slices are made from."""
+        return (
+            Needed(*self.problem.part(slices)[1:]) if self.problem else self.geometry.needs(slices)
+        )
+
+    def algorithm_name(self, device: Device) -> str:
+        return self.request.options.algorithm if self.problem else self.algorithm(device).name
+
     def rows_read(self, device: Device, slices: range) -> range:
         """The rows of the file that these slices are made from."""
-        return self.preparation(device).rows_read(self.geometry.needs(slices).rows)
+        return self.preparation(device).rows_read(self.needs(slices).rows)
 
     def lines_read(self, device: Device, slices: range) -> int:
         """Those rows, counted once for each view that is read."""
-        views, rows = self.geometry.needs(slices)
+        views, rows = self.needs(slices)
         preparation = self.preparation(device)
         read = preparation.views_read(slice(views.start, views.stop))
         return (read.stop - read.start) * len(preparation.rows_read(rows))
@@ -81,5 +94,13 @@ class Job:
         column = self.geometry.orbit.center
         column += (pivot[0] - self.center) / request.options.bin if pivot else 0
         shifts = None if self.row_shifts is None else np.outer(self.row_shifts, (0, 1))
-        taps = self.geometry.grid.averaging_taps()
+        # A projector knows the voxels' size, so it needs no averaged rows.
+        taps = None if request.options.iterates else self.geometry.grid.averaging_taps()
         return Unshifted(shifts, selection, device, column, request.steps, taps)
+
+    def calibrated(self, context: Context, rows: range | None = None) -> Preparation:
+        """The preparation, with the flats and darks averaged for these rows, or for all."""
+        preparation, rows = self.preparation(context.device), rows or self.needs(self.slices).rows
+        with context.device.nvtx_range("averaging flats"):
+            preparation.calibrate(rows, context.loader, context.messages, self.usable)
+        return preparation

@@ -10,6 +10,7 @@ import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from gdsbatch import InputError
 from gdsbatch.toolkit import MIB, MOST_STAGING, Device, format_size, round_up
@@ -17,7 +18,9 @@ from recon.algorithms.base import Sizes
 from recon.geometry.passes import VIEW_GROUP
 from recon.pipeline.context import Context
 from recon.pipeline.footprint import AMPLE, USABLE, Choice, Footprint
+from recon.pipeline.iterative.state import Checkpoint
 from recon.pipeline.job import Job
+from recon.pipeline.solver_planner import SolverPlan, least_to_iterate, plan_solver
 from recon.pipeline.spill import Spill
 from recon.pipeline.sweeps import Sweep, by_rows, by_views, most_open, slab_by_slab
 from recon.pipeline.volume_geometry import choose_slices
@@ -60,6 +63,9 @@ class Plan:
             yield from preparation.keys(sweep.views, sweep.rows, self.sizes.block)
 
 
+AnyPlan = Plan | SolverPlan
+
+
 def plan_job(
     job: Job,
     context: Context,
@@ -67,13 +73,19 @@ def plan_job(
     buffered: bool,
     has_pyramid: bool = False,
     limit: int | None = None,
-) -> Plan:
+    scratch: Checkpoint | Path | None = None,
+) -> AnyPlan:
     """Plan these spans of the job's slices, within the context's limit and any lower `limit`.
 
-    `buffered` is false when slabs are computed straight into the caller's array.
+    `buffered` is false when slabs are computed straight into the caller's array. `scratch` is
+    an iterative method's checkpoint, or for one that cannot be resumed the output's folder.
     """
     converts = buffered and (has_pyramid or job.encoding.dtype != "float32")
     limit = context.loader.limit if limit is None else min(limit, context.loader.limit)
+    if job.problem:
+        if solving := plan_solver(job, context, spans, buffered, limit, scratch):
+            return solving
+        raise refusal_for_memory(job, context, limit=limit)
     plan = _Planner(job, context.device, spans, buffered, converts, limit).plan()
     if not plan:
         raise refusal_for_memory(job, context, limit=limit)
@@ -102,10 +114,12 @@ def refusal_for_memory(
     """It advises a limit, from `least` up, for all that was asked and not only for this part."""
     request = job.request
     whole = job.for_slices(choose_slices(request.selection, request.extent))
-    needed = max(
-        _Planner(whole, context.device, [whole.slices], True, True, 0).least_limit(), least
-    )
-    return too_little_memory(request.selection, context.loader, needed, "reconstructing", limit)
+    if whole.problem:
+        needed = least_to_iterate(whole, context.device)
+    else:
+        needed = _Planner(whole, context.device, [whole.slices], True, True, 0).least_limit()
+    task = "reconstructing"
+    return too_little_memory(request.selection, context.loader, max(needed, least), task, limit)
 
 
 class _Planner:

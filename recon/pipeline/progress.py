@@ -3,20 +3,23 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Protocol
 
 from gdsbatch.toolkit import lazy_module
 
 rich_console, rich_progress = lazy_module("rich.console"), lazy_module("rich.progress")
 
-# A function that is told how many slices' worth of work has just been finished.
-Advance = Callable[[float], None]
-
 _NOTEBOOK_INTERVAL = 0.2
 
 
-def no_progress(_: float) -> None:
+class Advance(Protocol):
+    def __call__(self, slices: float, text: str = "", /) -> None:
+        """This many slices' worth of work has been finished. `text` is shown for their count."""
+
+
+def no_progress(slices: float, text: str = "") -> None:
     """The `Advance` of a run that shows no bar."""
 
 
@@ -34,22 +37,27 @@ class _Count:
     """The slices finished. Those from an earlier run say nothing of this run's speed."""
 
     def __init__(self, total: int, done: float) -> None:
-        self.total, self.done = total, done
+        self.total, self.done, self._text = total, done, ""
         self._resumed, self._start = done, time.monotonic()
+
+    def add(self, slices: float, text: str) -> None:
+        self.done, self._text = self.done + slices, text or self._text
 
     @property
     def is_complete(self) -> bool:
         return self.done > self.total - 0.5
 
     def text(self, has_ended: bool = False) -> str:
-        seconds, counted = time.monotonic() - self._start, f"{self.done:.0f}/{self.total} slices"
+        seconds = time.monotonic() - self._start
+        counted = self._text or f"{self.done:.0f}/{self.total} slices"
         if self.is_complete or has_ended:
             ending = "in" if self.is_complete else "when stopped, after"
             return f"{counted} {ending} {duration(seconds)}"
         if self.done == self._resumed:
             return f"{counted}, estimating the time remaining"
         remaining = seconds * (self.total - self.done) / (self.done - self._resumed)
-        return f"{counted}, about {duration(math.ceil(remaining))} remaining"
+        roughly = "up to" if "at most" in counted else "about"
+        return f"{counted}, {roughly} {duration(math.ceil(remaining))} remaining"
 
 
 def progress(total: int, is_quiet: bool, done: int = 0) -> AbstractContextManager[Advance]:
@@ -68,8 +76,8 @@ def _in_terminal(count: _Count) -> Iterator[Advance]:
     with rich_progress.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task(count.text(), total=count.total, completed=count.done)
 
-        def advance(slices: float) -> None:
-            count.done += slices
+        def advance(slices: float, text: str = "") -> None:
+            count.add(slices, text)
             bar.update(task, completed=count.done, description=count.text())
 
         yield advance
@@ -87,9 +95,9 @@ def _in_notebook(count: _Count) -> Iterator[Advance]:
     handle = sys.modules["IPython"].display.display(bar(), raw=True, display_id=True)
     shown = -math.inf
 
-    def advance(slices: float) -> None:
+    def advance(slices: float, text: str = "") -> None:
         nonlocal shown
-        count.done += slices
+        count.add(slices, text)
         if time.monotonic() - shown > _NOTEBOOK_INTERVAL:
             handle.update(bar(), raw=True)
             shown = time.monotonic()

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from gdsbatch import InputError, to_numpy
+from recon.algorithms.solvers.choice import SOLVERS
 from recon.pipeline.aligning import aligned
 from recon.pipeline.context import Context
 from recon.pipeline.encoding import Encoding, span_of
+from recon.pipeline.footprint import Footprint
+from recon.pipeline.iterative.problem import notes_on, problem_of
 from recon.pipeline.job import Job
 from recon.pipeline.planner import refusal_for_memory
 from recon.pipeline.request import JobRequest
@@ -19,6 +22,7 @@ from recon.pipeline.streaming import to_device_array
 from recon.pipeline.volume_geometry import build_geometry
 from recon.prepare.alignment.quick_check import check_views
 from recon.prepare.center import check_assumed_sense, limit_to_search, locate_center
+from recon.prepare.survey import Survey, survey_scan
 from recon.settings.messages import Messages
 
 _log = logging.getLogger(__name__)
@@ -46,6 +50,8 @@ def resolve(
     job = _job(request, center, context.messages)
     if is_first:
         check_views(request.selection, center, context.loader, context.messages)
+    if options.iterates:
+        job = _with_problem(job, context)
     if job.encoding.dtype.kind == "u" and not job.encoding.span:
         low, high = span or _sampled_span(job, context)
         job = replace(job, encoding=Encoding(job.encoding.dtype, (low, high)))
@@ -68,7 +74,7 @@ def automatic_center(request: JobRequest, context: Context) -> float:
             job = _job(request, columns.start, quiet)
         except InputError:
             job = _job(request, columns[len(columns) // 2], quiet)
-        raise refusal_for_memory(job, context, needed) from None
+        raise _refusal(job, context, needed) from None
     device.trim()
     return center
 
@@ -81,8 +87,41 @@ def _job(request: JobRequest, center: float, messages: Messages) -> Job:
     return Job(request, center, *geometry.levelled(), encoding)
 
 
+def _with_problem(job: Job, context: Context) -> Job:
+    request, geometry, device = job.request, job.geometry, context.device
+    uses_counts = SOLVERS[request.options.algorithm].uses_counts
+    row = Footprint(job, device, [job.slices[:1]], False, False, 0)
+    if context.loader.limit < (
+        needed := 2 * (row.preparing(len(geometry.path), 1) + row.reading(len(geometry.path), 1))
+    ):
+        raise _refusal(job, context, needed)
+    with device.nvtx_range("surveying the scan"):
+        survey = survey_scan(
+            job.preparation(device), context.loader, uses_counts, geometry.open_side
+        )
+    device.trim()
+    _log.info("%s", survey)
+    problem = problem_of(geometry, request.all_slices, request.options, survey)
+    for note in notes_on(problem, request.slices, request.options):
+        context.messages.note(note)
+    return replace(job, problem=problem)
+
+
+def _refusal(job: Job, context: Context, needed: int) -> InputError:
+    """For want of memory before the survey, so it allows for a sample of any size."""
+    if (request := job.request).options.iterates:
+        worst = Survey(None, 1, 1, 1, is_wide=True, is_tall=True)
+        job = replace(
+            job, problem=problem_of(job.geometry, request.all_slices, request.options, worst)
+        )
+    return refusal_for_memory(job, context, needed)
+
+
 def _sampled_span(job: Job, context: Context) -> tuple[float, float]:
-    count, samples = _SAMPLES if job.geometry.slices_are_rows else _COSTLY_SAMPLES, []
+    count, samples = (
+        _SAMPLES if job.geometry.slices_are_rows and not job.problem else _COSTLY_SAMPLES,
+        [],
+    )
     for place in sorted({len(job.slices) * (n + 1) // (count + 1) for n in range(count)}):
         # A sample slice may lie outside the beam. The run itself will report any other fault.
         quiet = Context(context.loader, Messages(show=None), context.clock)

@@ -9,8 +9,9 @@ import numpy as np
 from gdsbatch.toolkit import format_size, html_table
 from recon.pipeline.checks import routes
 from recon.pipeline.context import Context
+from recon.pipeline.iterative.residuals import residuals_of
 from recon.pipeline.job import Job
-from recon.pipeline.planner import Plan
+from recon.pipeline.planner import AnyPlan
 from recon.pipeline.progress import duration
 
 
@@ -51,6 +52,11 @@ class Result:
     notes: list[str]
     dry_run: bool
     volume: np.ndarray | None = field(default=None, repr=False)
+    # For an iterative method: its count, the weight of `tv`, and after each iteration the norm of
+    # the residual over that of the data.
+    iterations: int | None = None
+    regularization: float | None = None
+    residuals: list[float] | None = None
 
     def as_json(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
@@ -63,6 +69,11 @@ class Result:
         }
         return ", ".join(text.format(format_size(size)) for text, size in sizes.items() if size)
 
+    def _iterating(self) -> str:
+        parts = [f"{self.iterations} iterations"] if self.iterations else []
+        parts += [f"regularization {self.regularization}"] * (self.regularization is not None)
+        return ", ".join(parts + [f"residual {each:.4g}" for each in (self.residuals or [])[-1:]])
+
     def summary(self) -> str:
         spent, shape = self.time_spent, " x ".join(map(str, self.shape))
         read, wrote = ("would read", "would write") if self.dry_run else ("read", "wrote")
@@ -72,8 +83,7 @@ class Result:
             f"  {read} {format_size(self.bytes_read)} ({self.requests} requests in "
             f"{self.transfers} transfers), {wrote} {format_size(self.bytes_written)}",
         ]
-        if decoding := self._decoding():
-            lines.append(f"  {decoding}")
+        lines += [f"  {text}" for text in (self._iterating(), self._decoding()) if text]
         if self.output_range:
             low, high = self.output_range
             clipped = "" if self.dry_run else f"; {self.clipped_fraction:.3%} clipped"
@@ -122,6 +132,7 @@ class Result:
         written = format_size(self.bytes_written) if self.bytes_written else None
         return {
             "algorithm": f"{self.algorithm} on {self.device}",
+            "solved with": self._iterating(),
             "engine": f"{self.engine}, GDS {self.gds}" if self.engine != "none" else None,
             "to read" if self.dry_run else "read": read if self.bytes_read else None,
             "decoding": self._decoding(),
@@ -138,8 +149,16 @@ def _length(millimetres: float) -> str:
     return f"{millimetres / size:.4g} {unit}"
 
 
+def solver_facts(job: Job, context: Context) -> dict[str, Any]:
+    """The values of `iterations=` and `regularization=` that give the same volume again."""
+    if not job.problem:
+        return {}
+    iterations = len(residuals_of(context.damage)) or job.request.options.iterations
+    return {"iterations": iterations, "regularization": job.problem.regularization}
+
+
 def result_of(
-    job: Job, plan: Plan | None, context: Context, output: Path | None = None, **others: Any
+    job: Job, plan: AnyPlan | None, context: Context, output: Path | None = None, **others: Any
 ) -> Result:
     """`others` replace attributes, with what only the caller knows."""
     request, loader, counts = job.request, context.loader, context.loader.counts
@@ -159,7 +178,7 @@ def result_of(
         "origin": job.origin,
         "output_range": job.encoding.span,
         "clipped_fraction": job.clipped_fraction(context.damage),
-        "algorithm": job.algorithm(context.device).name,
+        "algorithm": job.algorithm_name(context.device),
         "device": str(context.device),
         "engine": engine,
         "gds": gds,
@@ -172,4 +191,6 @@ def result_of(
         "notes": [*context.messages.notes, *loader.notes.values()],
         "dry_run": request.options.dry_run,
     }
+    if job.problem:
+        facts |= solver_facts(job, context) | {"residuals": residuals_of(context.damage)}
     return Result(**facts | asdict(counts) | others)

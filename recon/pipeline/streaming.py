@@ -11,10 +11,12 @@ import numpy as np
 from gdsbatch import InputError
 from gdsbatch.toolkit import Array, format_size
 from recon.pipeline.context import Context
+from recon.pipeline.iterating import solve_to
 from recon.pipeline.job import Job
-from recon.pipeline.planner import Plan, plan_job
+from recon.pipeline.planner import AnyPlan, Plan, plan_job
 from recon.pipeline.progress import Advance, no_progress
 from recon.pipeline.slab_buffers import Deliver, SlabBuffers
+from recon.pipeline.solver_planner import SolverPlan
 from recon.pipeline.spill import SpilledViews
 from recon.pipeline.sweeps import Sweep
 from recon.prepare.preparation import Preparation
@@ -24,13 +26,16 @@ from recon.prepare.row_stream import cut
 _Blocks = Callable[[slice, range, int], Iterator[Array]]
 
 
-def run_to(deliver: Deliver, job: Job, plan: Plan, context: Context, advance: Advance) -> None:
-    """Call `deliver` in another thread, with slices of the output's type, numbered from 0."""
+def run_to(deliver: Deliver, job: Job, plan: AnyPlan, context: Context, advance: Advance) -> None:
+    """Call `deliver`, maybe in another thread, with slices of the output's type numbered from 0."""
 
     def encode(first: int, slices: Array) -> None:
         encoded = job.encoding.encode_and_note(first, slices, context.damage)
         deliver(first - job.slices.start, encoded)
 
+    if isinstance(plan, SolverPlan):
+        solve_to(encode, job, plan, context, advance)
+        return
     with ExitStack() as reading:
         sweeper = _Sweeper(
             job, plan, context, *reading.enter_context(_prepared(job, plan, context))
@@ -42,12 +47,20 @@ def run_to(deliver: Deliver, job: Job, plan: Plan, context: Context, advance: Ad
                 buffers.drain()
 
 
-def run_in_place(volume: Array, job: Job, plan: Plan, context: Context, advance: Advance) -> None:
+def run_in_place(
+    volume: Array, job: Job, plan: AnyPlan, context: Context, advance: Advance
+) -> None:
     """Compute each slab where it belongs in `volume`, a float32 array on the device."""
 
     def place_of(slab: range) -> Array:
         return volume[slab.start - job.slices.start : slab.stop - job.slices.start]
 
+    def copy(first: int, slices: Array) -> None:
+        place_of(range(first, first + len(slices)))[...] = slices
+
+    if isinstance(plan, SolverPlan):
+        solve_to(copy, job, plan, context, advance)
+        return
     with _prepared(job, plan, context) as source:
         _Sweeper(job, plan, context, *source).run(advance, place_of)
 
@@ -71,19 +84,11 @@ def check_volume_fits(job: Job, itemsize: int, free: int) -> None:
         )
 
 
-def calibrated(job: Job, context: Context) -> Preparation:
-    """The job's preparation, with its flats and darks read and averaged."""
-    preparation, rows = job.preparation(context.device), job.geometry.needs(job.slices).rows
-    with context.device.nvtx_range("averaging flats"):
-        preparation.calibrate(rows, context.loader, context.messages, job.usable)
-    return preparation
-
-
 @contextmanager
 def _prepared(job: Job, plan: Plan, context: Context) -> Iterator[tuple[Preparation, _Blocks]]:
     """The source of the sweeps' blocks. What it needs only at first is freed before any buffer."""
     preparation, stack, device = (
-        calibrated(job, context),
+        job.calibrated(context),
         job.request.selection.projections,
         context.device,
     )
@@ -123,8 +128,7 @@ class _Sweeper:
         self._algorithm.allocate(plan.sizes)
         is_masked, put = job.request.options.circle_mask, context.device.put
         self._mask = put(geometry.grid.circle_mask()) if is_masked else None
-        is_right = geometry.orbit.center > (geometry.columns - 1) / 2
-        self._open_side = int(is_right) if geometry.is_offset else None
+        self._open_side = geometry.open_side
 
     def run(
         self,

@@ -129,9 +129,10 @@ def build_geometry(
     if helix:
         unit = unit_of(trajectory, options.bin)
         check_coverage(geometry, choose_slices(selection, extent), unit, messages)
-    else:
+    # Missing views are what iterative methods are for.
+    if not (helix or options.iterates):
         _warn_of_missing_arc(geometry, messages)
-    if orbit.tilt:
+    if orbit.tilt and not options.iterates:
         _remark_on_tilt(orbit, messages)
     return geometry
 

@@ -1,6 +1,7 @@
 """From stored values to attenuation on an upright detector, counting the pixels repaired."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,7 +12,7 @@ from gdsbatch.toolkit import Array, Device
 from recon.prepare import correction_order
 from recon.prepare.calibration import Calibration, UsableFrames, calibrate
 from recon.prepare.corrections.flat_field import normalise_by_air
-from recon.prepare.corrections.repair import repair
+from recon.prepare.corrections.repair import FlatField, repair, signal_of
 from recon.prepare.corrections.resample import bin_pixels
 from recon.prepare.damage import DamageLog
 from recon.prepare.plausibility.measuring import Measurements
@@ -112,28 +113,62 @@ class Preparation:
         self, read: Callable[[], Array], views: slice, rows: range, length: int
     ) -> Iterator[Array]:
         """Attenuation for `cut(rows, length)`, when `read` returns the blocks of `keys`."""
+        wide, parts = (
+            self.views_read(views),
+            cut(self.rows_read(rows), length * self.selection.row_bin),
+        )
+        blocks = (self._correct(read(), wide, part) for part in parts)
+        profile = Stage(functools.partial(self._profile, wide))
+        return self._flow(blocks, [*self._corrections, profile], views, rows, length)
+
+    def signal_of(self, block: Array, views: slice, rows: range) -> Array:
+        """`repair.signal_of` for a block of these rows of the file, as it was read."""
+        field = self._flat_field(self.views_read(views), rows)
+        return self._cropped(signal_of(block, field, self._is_transmission))
+
+    def resampled(
+        self, take: Callable[[], Array], views: slice, rows: range, length: int
+    ) -> Iterator[Array]:
+        """As `blocks`, for what `signal_of` gave: moved and binned alike, but not corrected."""
+
+        def trim(block: Array, rows: range, keep: range) -> Array:
+            return block[:, keep.start - rows.start : keep.stop - rows.start].copy()
+
+        skipped = [Stage(trim, stage.margin) for stage in self._corrections if stage.margin]
+        return self._flow((take() for _ in itertools.count()), skipped, views, rows, length)
+
+    def _flow(
+        self,
+        blocks: Iterator[Array],
+        corrections: list[Stage],
+        views: slice,
+        rows: range,
+        length: int,
+    ) -> Iterator[Array]:
         selection, wide = self.selection, self.views_read(views)
         fine_rows = selection.file_rows(self._binned_rows(rows))
         fine_length = length * selection.row_bin
-        blocks = (
-            self._correct(read(), wide, part) for part in cut(self.rows_read(rows), fine_length)
-        )
         fine = flow(blocks, self.fine_stages, fine_rows, fine_length, selection.scan.rows)
-        profile = Stage(functools.partial(self._profile, wide))
-        stages = [*self._corrections, profile, *self._straightening]
+        stages = [*corrections, *self._straightening]
         done = flow(map(self._binned, fine), stages, rows, length, self._extent)
         return done if wide == views else map(operator.itemgetter(views), done)
 
+    def _flat_field(self, views: slice, rows: range) -> FlatField | None:
+        calibration = self.calibration
+        return calibration.flat_field(self._lighting[views], rows) if calibration else None
+
     def _correct(self, block: Array, views: slice, rows: range) -> Array:
-        selection, calibration = self.selection, self.calibration
-        field = calibration.flat_field(self._lighting[views], rows) if calibration else None
+        selection, field = self.selection, self._flat_field(views, rows)
         self._measurements.normalise(block, views, rows, field, self._takes_logarithm)
         start = selection.read_columns.start
         if air := selection.air:
             normalise_by_air(
                 block, slice(air.start - start, air.stop - start), self._is_transmission
             )
-        used = selection.source_columns
+        return self._cropped(block)
+
+    def _cropped(self, block: Array) -> Array:
+        used, start = self.selection.source_columns, self.selection.read_columns.start
         return self._device.xp.ascontiguousarray(
             block[:, :, used.start - start : used.stop - start]
         )

@@ -14,7 +14,7 @@ from recon.scans.lens import check_distortion, distortion_of
 from recon.scans.scan import Scan, with_options
 from recon.scans.stacks import Stack
 from recon.settings.messages import Messages, listed
-from recon.settings.options import SCAN_GROUPS, Options, specs
+from recon.settings.options import ITERATING, SCAN_GROUPS, Options, idle_with, specs
 from recon.settings.parsing import within
 
 # Each group of flats takes the memory of a frame. With more groups, all flats are averaged.
@@ -202,6 +202,10 @@ def _check_dependent_options(given: Mapping[str, Any], options: Options) -> None
         raise InputError('`delta_beta=` needs `phase="paganin"`')
     if "rings" not in given and given.keys() & {"ring_size", "ring_snr"}:
         raise InputError("`ring_size=` and `ring_snr=` need `rings=`")
+    for name in idle_with(options.algorithm):
+        if getattr(options, name):
+            users = " or ".join(f'`algorithm="{each}"`' for each in ITERATING[name])
+            raise InputError(f"`{name}=` needs {users}")
     if options.output_range and not options.dtype.startswith("uint"):
         raise InputError(f'`output_range=` is for `dtype="uint16"` or uint8, not {options.dtype}')
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gdsbatch import InputError, to_numpy
-from recon.geometry.fitting import NoOrbitError, fit_orbit
+from gdsbatch.toolkit import reported_as
+from recon.geometry.fitting import Fit, NoOrbitError, fit_orbit, loose_fit
 from recon.geometry.orbit import Orbit
 from recon.geometry.paths import ScanPath
 from recon.scans.selection import ScanSelection
@@ -188,18 +189,7 @@ def _from_vectors(selection: ScanSelection, tables: _Tables) -> Trajectory:
         if getattr(options, name) is not None and np.any(getattr(options, name)):
             raise InputError(f"`vectors=` gives the whole geometry, so leave out `{name}=`")
     path, millimetres = _given_path(selection, tables)
-    try:
-        fit = fit_orbit(path, (scan.rows, scan.columns), options.center_row)
-    except NoOrbitError as reason:
-        raise InputError(
-            f"filtered back-projection does not apply to these `vectors=`: {reason}. Such a path "
-            "needs an iterative method"
-        ) from None
-    if np.ptp(fit.orbit.angles) < 1e-9:
-        raise InputError(
-            "the beam does not turn in these `vectors=`, which needs an iterative method"
-        )
-
+    fit = _fitted(path, selection)
     pitch = float(np.median(np.linalg.norm(path.across, axis=1))) * (millimetres or 1)
     is_in_pixels = not (scan.pixel_size or millimetres) and abs(pitch - 1) < 1e-3
     if scan.pixel_size and abs(pitch / scan.pixel_size - 1) > 0.02:
@@ -222,6 +212,24 @@ def _from_vectors(selection: ScanSelection, tables: _Tables) -> Trajectory:
         fit.pivot,
         fit.path,
     )
+
+
+def _fitted(path: ScanPath, selection: ScanSelection) -> Fit:
+    options, shape = selection.options, (selection.scan.rows, selection.scan.columns)
+    try:
+        fit = fit_orbit(path, shape, options.center_row)
+        if np.ptp(fit.orbit.angles) >= 1e-9:
+            return fit
+        reason = "the beam does not turn"
+    except NoOrbitError as error:
+        reason = str(error)
+    if not options.iterates:
+        raise InputError(
+            f"filtered back-projection does not apply to these `vectors=`: {reason}. Such a path "
+            'needs an iterative method, such as `algorithm="tv"`'
+        )
+    with reported_as(InputError, "use these `vectors=`", NoOrbitError):
+        return loose_fit(path, shape)
 
 
 def _check_basis(path: ScanPath, views: np.ndarray) -> None:

@@ -17,7 +17,10 @@ from recon.settings.text import read_text
 
 # A later format will have a higher number. A file that gives none has this one.
 FORMAT_VERSION = 1
-_PATHS = ("flats", "flats_after", "darks", "angles", "heights", "shifts", "vectors", "config")
+_PATHS = (
+    *("flats", "flats_after", "darks", "angles", "heights", "shifts", "vectors"),
+    *("distortion", "scratch", "config"),
+)
 _NOT_A_PATH = re.compile(r"auto|[-+\d.eE\s]+:[-+\d.eE\s]+")
 
 

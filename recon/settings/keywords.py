@@ -106,6 +106,8 @@ class CenterKeywords(_ComputeKeywords, total=False):
 
 
 class FbpKeywords(_ComputeKeywords, total=False):
+    scratch: str | os.PathLike[str] | None
+    """For an iterative method's state (default: beside OUT)."""
     slices: Span | None
     """Only these slices."""
     rows: Span | None
@@ -116,8 +118,14 @@ class FbpKeywords(_ComputeKeywords, total=False):
     """Voxels across a whole slice."""
     voxel_size: float | str | None
     """The voxel's edge (cone beam)."""
-    algorithm: Literal["auto", "fourier", "direct"] | None
-    """auto is the fastest; direct back-projects in float32 throughout."""
+    algorithm: Literal["auto", "fourier", "direct", "sirt", "cgls", "tv"] | None
+    """auto is the fastest; direct back-projects in float32 throughout; the last three iterate."""
+    iterations: int | str | None
+    """Passes over the data (default: auto, until the image settles)."""
+    regularization: float | str | None
+    """With tv: larger is smoother, and 1 is typical (default: auto)."""
+    nonnegative: bool | None
+    """Keep voxels from falling below zero (default: only with tv)."""
     filter: Literal["ramp", "shepp-logan", "cosine", "hamming", "hann", "parzen"] | None
     """From sharpest to smoothest."""
     pad: float | str | None

@@ -3,12 +3,16 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gdsbatch.toolkit import parse_size
 from recon.settings import discorpy, parsing
 
 FILTERS = ("ramp", "shepp-logan", "cosine", "hamming", "hann", "parzen")
+ITERATIVE = ("sirt", "cgls", "tv")
+# The options of iterative methods, and the methods that take each.
+ITERATING = {"iterations": ITERATIVE, "regularization": ("tv",), "nonnegative": ("sirt", "tv")}
 # The most rows or columns of a detector or a slice, and the most views.
 LARGEST_SIZE, MOST_VIEWS = 1 << 15, 1 << 20
 
@@ -22,7 +26,7 @@ IMAGE_GROUPS = (*SCAN_GROUPS, OUTPUT_SELECTION, METHOD, CORRECTIONS)
 ALL_GROUPS = (JOB, *IMAGE_GROUPS, OUTPUT, RESOURCES, WORKERS)
 # What is taken for finding the centre, and for images that are not stored as a volume.
 CENTER_OPTIONS = (*SCAN_GROUPS, "distortion", RESOURCES, "verbose")
-IMAGE_OPTIONS = (*IMAGE_GROUPS, RESOURCES, "verbose")
+IMAGE_OPTIONS = (*IMAGE_GROUPS, RESOURCES, "verbose", "scratch")
 
 # Giving one of these drops the options that it contradicts from any source of lower priority.
 _DISPLACES = {
@@ -83,6 +87,9 @@ class Options:
     strict: bool = _switch(JOB, "Fail on any warning.")
     quiet: bool = _switch(JOB, "Show no progress and no summary.")
     verbose: bool = _switch(JOB, "Log the route, the plan and each read to standard error.")
+    scratch: Path | None = _option(
+        JOB, parsing.folder, "FOLDER", "For an iterative method's state (default: beside OUT)."
+    )
 
     dataset: str | None = _option(
         INPUT, parsing.dataset, "PATH", "The projections' HDF5 or Zarr dataset."
@@ -221,8 +228,23 @@ class Options:
 
     algorithm: str = _choice(
         METHOD,
-        ("auto", "fourier", "direct"),
-        "auto is the fastest; direct back-projects in float32 throughout.",
+        ("auto", "fourier", "direct", *ITERATIVE),
+        "auto is the fastest; direct back-projects in float32 throughout; the last three iterate.",
+    )
+    iterations: int | None = _option(
+        METHOD,
+        parsing.or_none_for_auto(parsing.count(100_000)),
+        "N|auto",
+        "Passes over the data (default: auto, until the image settles).",
+    )
+    regularization: float | None = _option(
+        METHOD,
+        parsing.or_none_for_auto(parsing.between(0, 1e6)),
+        "W|auto",
+        "With tv: larger is smoother, and 1 is typical (default: auto).",
+    )
+    nonnegative: bool | None = _option(
+        METHOD, parsing.switch, "", "Keep voxels from falling below zero (default: only with tv)."
     )
     filter: str = _choice(METHOD, FILTERS, "From sharpest to smoothest.")
     pad: float = _option(
@@ -290,6 +312,10 @@ class Options:
     )
     scheduler: str | None = _option(WORKERS, str, "ADDRESS", "Share it on this Dask cluster.")
 
+    @property
+    def iterates(self) -> bool:
+        return self.algorithm in ITERATIVE
+
     def record(self) -> dict[str, Any]:
         """The options that shape the image, as JSON values."""
         return {name: recorded(getattr(self, name)) for name in specs((*IMAGE_GROUPS, OUTPUT))}
@@ -320,7 +346,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def idle_with(algorithm: str) -> list[str]:
+    """The options of iterative methods that this algorithm has no use for."""
+    return [name for name, users in ITERATING.items() if algorithm not in users]
+
+
 def overridden(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
     """The options of both, where `strong` wins any conflict."""
     displaced = {old for name in strong for old in _DISPLACES.get(name, ())}
+    displaced |= set(idle_with(strong["algorithm"])) if "algorithm" in strong else set()
     return {name: value for name, value in weak.items() if name not in displaced} | dict(strong)

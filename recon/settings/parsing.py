@@ -8,9 +8,11 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from gdsbatch import InputError
+from gdsbatch.toolkit import user_path
 
 _MILLIMETRES = {
     "nm": 1e-6, "nanometre": 1e-6, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "micron": 1e-3,
@@ -98,6 +100,22 @@ def center(value: Any) -> float | None:
         return None if str(value) == "auto" else number(value)
     except ValueError:
         raise ValueError("auto or a column number") from None
+
+
+def or_none_for_auto(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a value that is found from the data by default."""
+
+    def parse_either(value: Any) -> Any:
+        parsed = or_automatic(parse)(value)
+        return None if isinstance(parsed, Automatic) else parsed
+
+    return parse_either
+
+
+def folder(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a folder")
+    return user_path(value, "`scratch=`").absolute()
 
 
 class Automatic(float):

@@ -27,6 +27,8 @@ class Pair(ABC):
 
     # Slabs are fastest when their thickness is a multiple of this many slices.
     tile_depth: int
+    # A smaller sum of a row or a column, in pixels, cannot be told from the method's own error.
+    least_sum: float
 
     def __init__(self, geometry: Geometry, device: Device) -> None:
         self.geometry, self.device = geometry, device

@@ -24,7 +24,7 @@ _VIEWS_PER_CALL = 8
 
 
 class FootprintPair(Pair):
-    tile_depth = _WARP
+    tile_depth, least_sum = _WARP, 1e-4
 
     def __init__(self, geometry: Geometry, device: Device) -> None:
         super().__init__(geometry, device)

@@ -31,7 +31,7 @@ _GAP = 16
 class FourierPair(Pair):
     """For a geometry whose slices are rows. It keeps its scratch memory from call to call."""
 
-    tile_depth = Fourier.largest_block
+    tile_depth, least_sum = Fourier.largest_block, 1.0
 
     def __init__(self, geometry: Geometry, device: Device) -> None:
         super().__init__(geometry, device)

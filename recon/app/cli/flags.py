@@ -43,7 +43,9 @@ def option_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., N
             if spec.metavar:
                 settings = {"metavar": spec.metavar, "multiple": spec.parse is parsing.frames}
             text = spec.help + (f" [default: {default}]" if spec.metavar and default else "")
-            function = click.option(flag(name), default=None, help=text, **settings)(function)
+            # A switch whose default depends on other options can be turned either way.
+            off = f"/{flag('no_' + name)}" if default is None and not spec.metavar else ""
+            function = click.option(flag(name) + off, default=None, help=text, **settings)(function)
         return function
 
     return decorate

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gdsbatch import Error, InputError
-from gdsbatch.toolkit import CPU, as_flags, cause, format_size, free_space
+from gdsbatch.toolkit import as_flags, cause, format_size, free_space
 from recon.jobs.batch.lists import BatchItem
 from recon.jobs.batch.report import REPORT, Report, Row
-from recon.jobs.cluster import Workers, connected
+from recon.jobs.cluster import Workers, connected, open_for
 from recon.jobs.resumable import Computed, ResumableRun
 from recon.jobs.thumbnails import Thumbnail
 from recon.pipeline.context import Context
-from recon.pipeline.request import open_request
 from recon.scans.loading import FrameLoader
 from recon.settings.messages import Messages, with_flags
 from recon.settings.options import overridden
@@ -99,7 +98,7 @@ class Batch:
         """Compute a scan, in the memory that the previous one leaves free if that is enough."""
         options = overridden(self._options, entry.options)
         messages = Messages(lambda text: self._say(f"warning: {entry.scan}: {as_flags(text)}"))
-        request, context = open_request(entry.scan, options, messages, (), CPU if workers else None)
+        request, context, workers = open_for(workers, entry.scan, options, messages)
 
         def attempt(context: Context) -> _Unfinished:
             thumbnail, path = Thumbnail(request.slices), row.output + "/" * (not self._suffix)

@@ -72,6 +72,29 @@ def repair(block: Array, is_transmission: bool) -> Array:
     return counts
 
 
+def signal_of(block: Array, field: FlatField | None, is_transmission: bool) -> Array:
+    """What a pixel's weight is in proportion to, and zero where `normalise` would replace it.
+
+    That is its counts above the dark, or with no `field` its transmission; for attenuation, 1.
+    """
+    xp, bounds = device_of(block).xp, _bounds(is_transmission)
+    signal = relative = block
+    with np.errstate(all="ignore"):
+        if field:
+            rows, special = slice(field.first_row, field.first_row + block.shape[1]), field.special
+            signal, full = (
+                block - field.dark[rows],
+                field.gains[0, rows] / field.lighting[:, 1:, None],
+            )
+            if special.wrap:
+                fits = signal + special.wrap < special.wrap_until * full
+                signal += ((block < special.wrap_below) & fits) * np.float32(special.wrap)
+            relative = signal / full
+            relative *= (block != special.top) | (relative <= special.top_above)
+        is_good = (relative > bounds["low"]) & (relative < bounds["high"])
+    return xp.where(is_good, signal, np.float32(0)) if is_transmission else is_good.astype("f4")
+
+
 def normalise(
     block: Array,
     field: FlatField | None,

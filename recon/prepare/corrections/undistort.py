@@ -1,5 +1,7 @@
 """Undoing a lens's radial distortion, by bilinear interpolation as in Discorpy."""
 
+from typing import Any
+
 import numpy as np
 
 from gdsbatch.toolkit import Array, Kernel, blocks_for, device_of, in_threads, lazy_module
@@ -26,7 +28,7 @@ class Undistorter:
             self._factors = device.put(np.array(self._distortion.factors, np.float64))
         out = device.xp.empty((views, len(keep), width), np.float32)
         center_row, center_column = self._distortion.center
-        place = {
+        place: dict[str, Any] = {
             "top": keep.start - rows.start,
             "left": self._columns.start - self._sources.start,
             "center_row": float(center_row - rows.start),

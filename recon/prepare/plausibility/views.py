@@ -30,11 +30,13 @@ def judge_views(log: DamageLog, selection: ScanSelection, messages: Messages) ->
     _judge_rows(log, selection, messages)
     if log.total("wrapped"):
         messages.note(WRAPPED)
-    dim = _dim_views(log, selection)
+    dim = dim_views(log, selection)
     if len(blank := np.union1d(log.places("blank views"), dim)):
+        harm = "which falsifies the image; leave them out with `views=`"
+        harm = "and are given no weight" if selection.options.iterates else harm
         messages.warn(
             f"{len(blank)} views ({listed(blank)}) are blank, wholly or in some rows, as when the "
-            "shutter is closed, which falsifies the image; leave them out with `views=`"
+            f"shutter is closed, {harm}"
         )
     # Views that hold only noise also have bad pixels and dense edges, which need no more words.
     if len(dim):
@@ -66,7 +68,7 @@ def _judge_rows(log: DamageLog, selection: ScanSelection, messages: Messages) ->
     )
 
 
-def _dim_views(log: DamageLog, selection: ScanSelection) -> np.ndarray:
+def dim_views(log: DamageLog, selection: ScanSelection) -> np.ndarray:
     """The views in which even the brightest row is dark, and became so abruptly."""
     views, light = log.places("light"), log.amounts("light")
     if not len(views):

@@ -1,0 +1,1 @@
+"""Iterative methods, on arrays that may lie in memory or on disk."""

@@ -1,0 +1,66 @@
+"""SIRT: x += C A' R (b - A x), where R and C divide by the sums of A's rows and columns."""
+
+from typing import ClassVar
+
+from gdsbatch.toolkit import Array
+from recon.algorithms.solvers.base import DATA, MEASURED, VOLUME, VOLUME_STATE, Solver, dot
+
+_LEAST_GAIN = 0.002
+
+
+class Sirt(Solver):
+    fields: ClassVar = {
+        "volume": VOLUME_STATE,
+        "update": VOLUME,
+        "residual": DATA,
+        "voxel shares": VOLUME,
+        "ray shares": DATA,
+        **MEASURED,
+    }
+    keeps_slices_apart = True
+    most_iterations = 500
+
+    def begin(self) -> None:
+        super().begin()
+        system, xp, fields = self._system, self._xp, self._fields
+        self._update, self._residual = fields["update"], fields["residual"]
+        self._voxel_shares, self._ray_shares = fields["voxel shares"], fields["ray shares"]
+        for slab in system.thin_slabs:
+            self._update[slab] = xp.ones_like(self._update[slab])
+        system.project(self._update, self._ray_shares)
+        for block in system.blocks:
+            weights = self._weights[block].astype("float32")
+            self._ray_shares[block] = weights * self._inverse(self._ray_shares[block])
+            self._residual[block] = weights
+        system.back_project(self._residual, self._voxel_shares)
+        for slab in system.thin_slabs:
+            self._voxel_shares[slab] = self._inverse(self._voxel_shares[slab])
+        self._find_residual(is_zero=not self.history.iterations)
+
+    def _inverse(self, sums: Array) -> Array:
+        """Zero for a ray that meets no voxel, and for a voxel that no ray meets."""
+        pair = self._system.pair
+        least = pair.least_sum * pair.geometry.pixel
+        return (sums > least) / self._xp.maximum(sums, least)
+
+    def _find_residual(self, is_zero: bool = False) -> float:
+        """Leave R (b - A x) in the field, and return the misfit."""
+        if is_zero:
+            self._residual.fill(0)
+        else:
+            self._system.project(self._volume, self._residual)
+        misfit = 0.0
+        for block in self._system.blocks:
+            residual = self._measured[block] - self._residual[block]
+            misfit += dot(residual * self._weights[block], residual)
+            self._residual[block] = residual * self._ray_shares[block]
+        return misfit
+
+    def _step(self) -> float:
+        self._system.back_project(self._residual, self._update)
+        for slab in self._system.thin_slabs:
+            values = self._volume[slab] + self._update[slab] * self._voxel_shares[slab]
+            self._volume[slab] = values.clip(min=0) if self._tuning.is_nonnegative else values
+        misfit = self._find_residual()
+        self.history.has_settled = self._has_fitted(misfit, _LEAST_GAIN)
+        return misfit

@@ -1,0 +1,1 @@
+"""What an iterative method solves, and what it keeps meanwhile. ../iterating.py runs it."""

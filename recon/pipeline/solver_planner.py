@@ -1,0 +1,273 @@
+"""Fitting an iterative method into the memory limit: its pieces, and which fields go to disk."""
+
+import functools
+import logging
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from gdsbatch import InputError
+from gdsbatch.toolkit import MIB, Device, format_size, round_up
+from recon.algorithms.projection.base import Part
+from recon.algorithms.projection.choice import choose_pair
+from recon.algorithms.solvers.system import VIEWS_TOGETHER, Tiling, parts_of, spans
+from recon.pipeline.context import Context
+from recon.pipeline.footprint import USABLE, Footprint
+from recon.pipeline.iterative.scratch import FieldLayout
+from recon.pipeline.iterative.state import Checkpoint, Placement, lacking_space, scratch_offsets
+from recon.pipeline.job import Job
+from recon.prepare.preparation import Preparation
+from recon.prepare.row_stream import cut
+from recon.scans.stacks import Key
+
+_log = logging.getLogger(__name__)
+
+# Larger pieces gain nothing. On the CPU, they would no longer stay in its caches.
+_GPU_PIECE, _CPU_PIECE = 128 * MIB, 2 * MIB
+_THICKEST_SLAB, _MOST_STAGING = 2048 * MIB, 64 * MIB
+# The blocks that a solver holds at once, with a filter's padded spectra.
+_BLOCKS_HELD = 14
+# Once some fields are on disk, thick slabs spare more reading than keeping others in memory does.
+_WORKING_SHARE = 0.7
+
+
+class Task(NamedTuple):
+    """Slices that are solved together, and the runs of them that are to be delivered."""
+
+    part: Part
+    spans: list[range]
+
+
+@dataclass(frozen=True)
+class SolverPlan:
+    tasks: list[Task]
+    tiling: Tiling
+    placement: Placement
+    # The rows in a block of the scan as it is read.
+    block: int
+    # As in a `Plan`.
+    read_limit: int
+    write_staging: int
+    buffers: int
+    reads_per_row: float = 1.0
+
+    def keys(self, preparation: Preparation, tasks: Iterable[Task] = ()) -> Iterator[Key]:
+        """The blocks to read, in order, for these tasks or for all."""
+        for (_, views, rows), _ in tasks or self.tasks:
+            yield from preparation.keys(slice(views.start, views.stop), rows, self.block)
+
+
+def layouts_of(job: Job, part: Part) -> dict[str, FieldLayout]:
+    """The solver's fields, from the most used to the least."""
+    assert job.problem
+    geometry, layouts = job.problem.geometry, {}
+    data = len(part.views), len(part.rows), geometry.columns
+    for name, kind in job.problem.solver.fields.items():
+        volume = len(part.slices), *filter(None, [kind.components]), *geometry.grid.slice_shape
+        layouts[name] = FieldLayout(kind, data if kind.is_data else volume)
+    return layouts
+
+
+def plan_solver(
+    job: Job,
+    context: Context,
+    missing: list[range],
+    buffered: bool,
+    limit: int,
+    scratch: Checkpoint | Path | None,
+) -> SolverPlan | None:
+    """As `plan_job`, or None if the limit is too small."""
+    assert job.problem
+    tasks = [Task(job.problem.part(job.slices), missing)]
+    if job.problem.has_independent_slices:
+        tasks = _independent_tasks(job, context.device, missing, buffered, limit)
+    largest = max((task.part for task in tasks), key=lambda part: len(part.slices))
+    sizer = _Sizer(job, context.device, largest, buffered, limit)
+    if not (fit := sizer.in_memory() or sizer.with_scratch()):
+        return None
+    checkpoint, beside = (
+        (scratch, scratch.path.parent) if isinstance(scratch, tuple) else (None, scratch)
+    )
+    folder = job.request.options.scratch or beside or Path(tempfile.gettempdir())
+    placement = Placement(fit.on_disk, folder, sizer.staging, checkpoint)
+    placement = _checked(placement, sizer.layouts, job, context)
+    _log.info("plan: %d tasks, %s; on disk: %s", len(tasks), fit.tiling, sorted(fit.on_disk))
+    return SolverPlan(
+        tasks, fit.tiling, placement, fit.block, fit.read_limit, sizer.writing, int(buffered)
+    )
+
+
+def least_to_iterate(job: Job, device: Device) -> int:
+    assert job.problem
+    slices = job.slices[:1] if job.problem.has_independent_slices else job.slices
+    limit = 0
+    # The buffers take a share of the limit, so a larger limit needs a little more.
+    while not (sizer := _Sizer(job, device, job.problem.part(slices), True, limit)).with_scratch():
+        limit = max(math.ceil(1.03 * limit), sizer.least_limit())
+    return limit
+
+
+def _independent_tasks(
+    job: Job, device: Device, missing: list[range], buffered: bool, limit: int
+) -> list[Task]:
+    """As many slices at a time as can be solved in memory."""
+    assert job.problem
+    part, count = job.problem.part, max(map(len, missing))
+    while count > 1 and not _Sizer(job, device, part(range(count)), buffered, limit).in_memory():
+        count = 1 << (count - 1).bit_length() - 1
+    return [Task(part(some), [some]) for span in missing for some in cut(span, count)]
+
+
+def _checked(
+    placement: Placement, layouts: dict[str, FieldLayout], job: Job, context: Context
+) -> Placement:
+    """Refuse a scratch file that cannot be made, unless it would only have held checkpoints."""
+    on_disk, folder, _, checkpoint = placement
+    size = scratch_offsets(layouts, on_disk, bool(checkpoint))[1]
+    # The volume may be about to take its room on the same disk.
+    output = math.prod(job.shape) * job.encoding.dtype.itemsize
+    is_beside = checkpoint and not job.request.options.scratch and not checkpoint.iterations
+    held = checkpoint.path if checkpoint else None
+    lack = lacking_space(folder, size + output * bool(is_beside), held) if size else None
+    if lack and on_disk:
+        raise InputError(f"{lack}; choose another folder with `scratch=`, or raise `memory_limit=`")
+    if lack:
+        context.messages.note(f"if it is stopped, this job will begin again: {lack}")
+        return placement._replace(checkpoint=None)
+    if on_disk:
+        context.messages.note(
+            f"the solver does not fit the memory limit, so it keeps {format_size(size)} in a "
+            f"scratch file in {folder}"
+        )
+    return placement
+
+
+class _Fit(NamedTuple):
+    tiling: Tiling
+    on_disk: frozenset[str]
+    block: int
+    read_limit: int
+
+
+class _Sizer:
+    """The memory of one task. Reading the scan and each kind of work take turns with one room."""
+
+    def __init__(self, job: Job, device: Device, part: Part, buffered: bool, limit: int) -> None:
+        assert job.problem
+        geometry, self._solver, self._part = job.problem.geometry, job.problem.solver, part
+        self.layouts, self._pair = layouts_of(job, part), choose_pair(geometry, device)
+        self._reading = Footprint(job, device, [job.slices], buffered, True, limit)
+        self._slice, self._line = 4 * geometry.grid.size**2, 4 * geometry.columns
+        self._rows_seen = functools.cache(self._most_rows)
+        self._piece = _GPU_PIECE if device.is_gpu else _CPU_PIECE
+
+        record = max(layout.stride for layout in self.layouts.values())
+        self.staging = round_up(max(min(limit // 64, _MOST_STAGING), record))
+        self.writing = (
+            max(min(limit // 32, 4 * _MOST_STAGING), self._reading.least_staging) * buffered
+        )
+        # Beside the scratch file's buffer, a field holds up to twice as much on its way there.
+        self._fixed = 3 * self.staging + self.writing
+        self._room = int(USABLE * limit) - self._fixed
+
+    def in_memory(self) -> _Fit | None:
+        held = sum(layout.nbytes for layout in self.layouts.values())
+        return self._fit(self._room - held, frozenset())
+
+    def with_scratch(self) -> _Fit | None:
+        for working in (int(_WORKING_SHARE * self._room), self._room):
+            free, on_disk = self._room - working, set()
+            for name, layout in self.layouts.items():
+                if layout.nbytes <= free:
+                    free -= layout.nbytes
+                else:
+                    on_disk.add(name)
+            if fit := self._fit(working + free, frozenset(on_disk)):
+                return fit
+        return None
+
+    def least_limit(self) -> int:
+        groups = self._groups()[-1:]
+        most = (
+            self._loading(1),
+            self._projecting(1, *groups),
+            self._slice * self._solver.slices_held(1),
+        )
+        return math.ceil((max(most) + self._fixed) / USABLE)
+
+    def _fit(self, room: int, on_disk: frozenset[str]) -> _Fit | None:
+        slices, views, rows = map(len, self._part)
+        lines = min(self._piece, room // _BLOCKS_HELD) // self._line
+        thins = _halved(min(max(self._piece // self._slice, 4), slices))
+        thin = next((n for n in thins if self._slice * self._solver.slices_held(n) <= room), 0)
+        block = next((n for n in _halved(min(16, rows)) if self._loading(n) <= room), 0)
+        if not (thin and block and lines >= VIEWS_TOGETHER and (call := self._call(room))):
+            return None
+        # A block has many rows of a few views, which lie together in a scratch file.
+        block_rows = min(rows, lines // VIEWS_TOGETHER)
+        block_views = min(lines // block_rows // VIEWS_TOGETHER * VIEWS_TOGETHER, views)
+        tiling = Tiling(*call, thin, block_views, block_rows)
+        return _Fit(tiling, on_disk, block, room - self._preparing(block))
+
+    def _call(self, room: int) -> tuple[int, int] | None:
+        """The slices and views in one call of the projector."""
+        geometry, groups = self._pair.geometry, self._groups()
+        most = min(
+            len(self._part.slices), max(_THICKEST_SLAB // self._slice, 1), room // self._slice
+        )
+        slabs = sorted({max(int(most * 0.8**n), 1) for n in range(50)}, reverse=True)
+        if geometry.slices_are_rows:
+            # No row is read twice, but each group of views costs a transform of the slices.
+            tile = self._pair.tile_depth
+            slabs = [n // tile * tile if tile < n < len(self._part.slices) else n for n in slabs]
+            choices = ((slab, group) for group in groups for slab in slabs)
+        else:
+            # The thicker the slab, the fewer rows it shares with its neighbours.
+            tiers = [group for group in groups if group >= min(32, groups[0])], groups
+            choices = ((slab, group) for tier in tiers for slab in slabs for group in tier)
+        return next((each for each in choices if self._fits(*each, room)), None)
+
+    def _fits(self, slab: int, group: int, room: int) -> bool:
+        # The first test is far quicker, and settles most choices.
+        least = slab * self._slice + 2 * min(group, len(self._part.views)) * self._line
+        return least <= room and self._projecting(slab, group) <= room
+
+    def _groups(self) -> list[int]:
+        counts = _halved(math.ceil(len(self._part.views) / VIEWS_TOGETHER))
+        return [VIEWS_TOGETHER * count for count in counts]
+
+    def _most_rows(self, slab: int) -> int:
+        """The most rows in a part, from a few of the slabs, between which they change smoothly."""
+        slabs, pair = spans(len(self._part.slices), slab), self._pair
+        chosen = slabs[:: math.ceil(len(slabs) / 8)] + slabs[-2:]
+        whole = round_up(len(self._part.views), VIEWS_TOGETHER)
+        rows = (
+            len(part.rows) for each in chosen for part in parts_of(pair, self._part, each, whole)
+        )
+        return min(
+            max(rows, default=1) + 2 * (not pair.geometry.slices_are_rows), len(self._part.rows)
+        )
+
+    def _projecting(self, slab: int, group: int) -> int:
+        slices, views, _ = self._part
+        part = Part(slices[:slab], views[:group], range(self._rows_seen(slab)))
+        block = len(part.views) * len(part.rows) * self._line
+        slabs = slab * self._slice * (1 + (group < len(views)))
+        return slabs + 2 * block + self._pair.scratch_bytes(part)
+
+    def _preparing(self, block: int) -> int:
+        """The weights pass through stages of their own, beside the attenuation."""
+        views = len(self._part.views)
+        return 2 * self._reading.preparing(views, block) + 3 * views * block * self._line
+
+    def _loading(self, block: int) -> int:
+        needed = self._preparing(block) + self._reading.reading(len(self._part.views), block)
+        return max(needed, self._reading.least_to_average)
+
+
+def _halved(count: int) -> list[int]:
+    """From `count` down to 1."""
+    return sorted({math.ceil(count / 2**n) for n in range(count.bit_length() + 1)}, reverse=True)

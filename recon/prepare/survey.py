@@ -1,0 +1,112 @@
+"""What a few fixed rows say about a scan: its noise, its contrast, and whether the sample fits."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from gdsbatch import to_numpy
+from recon.prepare.preparation import Preparation
+from recon.prepare.weighing import counted_blocks, weights_of
+from recon.scans.loading import FrameLoader
+from recon.settings.messages import Messages
+
+_ROWS, _MOST_VIEWS = 9, 256
+# Pixels that are averaged, to tell the sample from noise.
+_RUN = 4
+# The sample is at an edge if that has this fraction of the highest attenuation, beyond the noise.
+_EDGE_FRACTION, _EDGE_NOISES = 0.04, 3
+# The median of |n| for normal noise n of deviation 1.
+_MEDIAN_DEVIATION = 0.6745
+# A difference of this order passes noise, but hardly any smooth part of a view. It takes every
+# second pixel, since blur in the detector makes neighbours' noise alike.
+_DIFFERENCE, _LAG = np.array([1, -4, 6, -4, 1]) / np.sqrt(70), 2
+
+
+class Survey(NamedTuple):
+    # The signal that has weight 1, or None if every usable pixel has.
+    full_counts: float | None
+    # The standard deviation of an attenuation of weight 1, and the mean weight behind the sample.
+    noise: float
+    typical_weight: float
+    # The sample's attenuation in one pixel's length, were it a uniform disc.
+    contrast: float
+    # Whether the sample reaches beyond the view's sides, and beyond its top or bottom.
+    is_wide: bool
+    is_tall: bool
+
+
+def survey_scan(
+    preparation: Preparation, loader: FrameLoader, uses_counts: bool, open_side: int | None
+) -> Survey:
+    """`open_side` is the edge, 0 or 1, that an offset scan's sample is meant to cross."""
+    selection = preparation.selection
+    rows = np.unique(np.linspace(0, selection.binned_shape[0] - 1, _ROWS).round().astype(int))
+    values, signals = np.stack([_sinogram(preparation, loader, int(row)) for row in rows], axis=1)
+    has_counts = uses_counts and selection.options.values != "attenuation"
+    full = (_rounded(np.quantile(signals, 0.95)) or 1.0) if has_counts else None
+    weights = weights_of(signals, full)
+    # The rest needs only the views that are lit.
+    light = signals.mean(axis=(0, 2))
+    is_lit = light >= 0.2 * np.median(light)
+    values, weights = values[:, is_lit].astype(float), weights[:, is_lit].astype(float)
+
+    runs = _runs(values)
+    peaks = np.median(runs.max(axis=2), axis=1)
+    peak, densest = max(peaks.max(), 0), values[peaks.argmax()]
+    mass = np.median(densest.sum(axis=1)) * (1 if open_side is None else 2)
+    contrast = np.pi * peak**2 / (4 * max(mass, peak)) if peak else 0.0
+    behind = weights[values >= 0.2 * peak]
+    noise, plain = _noise(values, weights), _noise(values, weights > 0)
+    least = _EDGE_FRACTION * peak + _EDGE_NOISES * plain / np.sqrt(_RUN)
+    sides = [side for side in (0, 1) if side != open_side]
+    return Survey(
+        full,
+        _rounded(noise),
+        _rounded(behind.mean() if behind.any() else 1),
+        _rounded(contrast),
+        _exceeds((runs[row, :, -side] for row in range(len(rows)) for side in sides), 0.9, least),
+        _exceeds((runs[end].max(axis=1) for end in (0, -1)), 0.9, least + plain),
+    )
+
+
+def _sinogram(preparation: Preparation, loader: FrameLoader, row: int) -> np.ndarray:
+    """The attenuation and the signal of some views, as (2, views, columns)."""
+    selection, rows = preparation.selection, range(row, row + 1)
+    views = slice(0, len(selection.views))
+    # The run itself reports whatever is wrong with the rows that it uses.
+    preparation.calibrate(rows, loader, Messages(show=None))
+    keys = preparation.keys(views, rows, 1)
+    with closing(loader.stream(selection.projections, keys, loader.limit // 2)) as stream:
+        pair = next(counted_blocks(preparation, stream.__next__, views, rows, 1))
+    step = -(-len(selection.views) // _MOST_VIEWS)
+    return np.stack([to_numpy(each[::step, 0]) for each in pair])
+
+
+def _runs(values: np.ndarray) -> np.ndarray:
+    length = min(_RUN, values.shape[-1])
+    return np.lib.stride_tricks.sliding_window_view(values, length, axis=-1).mean(axis=-1)
+
+
+def _exceeds(series: Iterable[np.ndarray], quantile: float, least: float) -> bool:
+    return any(np.quantile(each, quantile) > least for each in series)
+
+
+def _noise(values: np.ndarray, weights: np.ndarray) -> float:
+    reach = _LAG * (len(_DIFFERENCE) - 1) + 1
+    if values.shape[-1] < reach:
+        return 0.0
+    windows, trust = (
+        np.lib.stride_tricks.sliding_window_view(each, reach, axis=-1)[..., ::_LAG]
+        for each in (values, weights)
+    )
+    scaled = np.abs(windows @ _DIFFERENCE) * np.sqrt(trust.mean(axis=-1))
+    # Unusable pixels were interpolated, and air that was set to zero has no noise.
+    scaled = scaled[(trust.min(axis=-1) > 0) & (scaled > 0)]
+    return float(np.median(scaled)) / _MEDIAN_DEVIATION if len(scaled) else 0.0
+
+
+def _rounded(value: float) -> float:
+    """To three digits, so that every device and worker finds the same."""
+    return float(f"{value:.3g}")
