@@ -34,7 +34,11 @@ def solve_to(
         layouts, (slices, views, rows) = layouts_of(job, task.part), task.part
         key = layouts, [(each.start, each.stop) for each in (slices, views, rows)]
         with State(layouts, plan.placement, key, context) as state:
-            system = System(choose_pair(problem.geometry, context.device), task.part, plan.tiling)
+            first = problem.lead - slices.start
+            shown = slice(max(first, 0), first + problem.all_slices)
+            system = System(
+                choose_pair(problem.geometry, context.device), task.part, plan.tiling, shown
+            )
             _load(state, system, job, plan, task, context)
             context.device.trim()
             solver = problem.solver(system, state.fields, problem.tuning, state.history)
@@ -55,8 +59,8 @@ def _load(
         state.fields["weights"],
         job.request.selection,
     )
-    preparation = job.calibrated(context, task.part.rows)
-    (_, views, rows), keys = task.part, plan.keys(preparation, [task])
+    preparation = job.calibrated(context, task.rows)
+    views, rows, keys = task.part.views, task.rows, plan.keys(preparation, [task])
 
     def read() -> Array:
         with context.phase("reading"):
@@ -66,10 +70,16 @@ def _load(
     with closing(stream), context.phase("computing"):
         some = slice(views.start, views.stop)
         blocks = counted_blocks(preparation, read, some, rows, plan.block)
-        for part in cut(range(len(rows)), plan.block):
+        first = rows.start + job.problem.extra_rows - task.part.rows.start
+        real = range(first, first + len(rows))
+        for part in cut(real, plan.block):
             key = slice(None), slice(part.start, part.stop)
             measured[key], signal = next(blocks)
             weights[key] = weights_of(signal, job.problem.full_counts)
+        for row in (*range(first), *range(real.stop, len(task.part.rows))):
+            end = real[0] if row < first else real[-1]
+            for field in (measured, weights):
+                field[:, row : row + 1] = field[:, end : end + 1]
         preparation.collect_damage(context.damage, job.geometry.open_side)
 
         # Views that hold only noise are known only now.

@@ -63,9 +63,10 @@ class Job:
 
     def needs(self, slices: range) -> Needed:
         """The views and the binned rows that these slices are made from."""
-        return (
-            Needed(*self.problem.part(slices)[1:]) if self.problem else self.geometry.needs(slices)
-        )
+        if not self.problem:
+            return self.geometry.needs(slices)
+        _, views, rows = self.problem.part(slices)
+        return Needed(views, self.problem.measured_rows(rows))
 
     def algorithm_name(self, device: Device) -> str:
         return self.request.options.algorithm if self.problem else self.algorithm(device).name

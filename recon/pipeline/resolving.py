@@ -110,7 +110,7 @@ def _with_problem(job: Job, context: Context) -> Job:
 def _refusal(job: Job, context: Context, needed: int) -> InputError:
     """For want of memory before the survey, so it allows for a sample of any size."""
     if (request := job.request).options.iterates:
-        worst = Survey(None, 1, 1, 1, is_wide=True, is_tall=True)
+        worst = Survey(None, 1, 1, 1, 1, is_wide=True, is_tall=True)
         job = replace(
             job, problem=problem_of(job.geometry, request.all_slices, request.options, worst)
         )

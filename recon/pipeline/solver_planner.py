@@ -35,9 +35,10 @@ _WORKING_SHARE = 0.7
 
 
 class Task(NamedTuple):
-    """Slices that are solved together, and the runs of them that are to be delivered."""
+    """Slices that are solved together, the scan's rows for them, and the runs to be delivered."""
 
     part: Part
+    rows: range
     spans: list[range]
 
 
@@ -56,7 +57,7 @@ class SolverPlan:
 
     def keys(self, preparation: Preparation, tasks: Iterable[Task] = ()) -> Iterator[Key]:
         """The blocks to read, in order, for these tasks or for all."""
-        for (_, views, rows), _ in tasks or self.tasks:
+        for (_, views, _), rows, _ in tasks or self.tasks:
             yield from preparation.keys(slice(views.start, views.stop), rows, self.block)
 
 
@@ -81,7 +82,7 @@ def plan_solver(
 ) -> SolverPlan | None:
     """As `plan_job`, or None if the limit is too small."""
     assert job.problem
-    tasks = [Task(job.problem.part(job.slices), missing)]
+    tasks = [Task(job.problem.part(job.slices), job.needs(job.slices).rows, missing)]
     if job.problem.has_independent_slices:
         tasks = _independent_tasks(job, context.device, missing, buffered, limit)
     largest = max((task.part for task in tasks), key=lambda part: len(part.slices))
@@ -118,7 +119,7 @@ def _independent_tasks(
     part, count = job.problem.part, max(map(len, missing))
     while count > 1 and not _Sizer(job, device, part(range(count)), buffered, limit).in_memory():
         count = 1 << (count - 1).bit_length() - 1
-    return [Task(part(some), [some]) for span in missing for some in cut(span, count)]
+    return [Task(part(some), some, [some]) for span in missing for some in cut(span, count)]
 
 
 def _checked(
@@ -190,22 +191,18 @@ class _Sizer:
         return None
 
     def least_limit(self) -> int:
-        groups = self._groups()[-1:]
-        most = (
-            self._loading(1),
-            self._projecting(1, *groups),
-            self._slice * self._solver.slices_held(1),
-        )
-        return math.ceil((max(most) + self._fixed) / USABLE)
+        working = self._working(1, self._groups()[-1])
+        return math.ceil((max(self._loading(1), working) + self._fixed) / USABLE)
 
     def _fit(self, room: int, on_disk: frozenset[str]) -> _Fit | None:
         slices, views, rows = map(len, self._part)
-        lines = min(self._piece, room // _BLOCKS_HELD) // self._line
-        thins = _halved(min(max(self._piece // self._slice, 4), slices))
-        thin = next((n for n in thins if self._slice * self._solver.slices_held(n) <= room), 0)
         block = next((n for n in _halved(min(16, rows)) if self._loading(n) <= room), 0)
-        if not (thin and block and lines >= VIEWS_TOGETHER and (call := self._call(room))):
+        if not (block and (call := self._call(room))):
             return None
+        between = room - self._pair.keeps_scratch * self._pair.scratch_bytes(self._largest(*call))
+        lines = max(min(self._piece, between // _BLOCKS_HELD) // self._line, VIEWS_TOGETHER)
+        thins = _halved(min(max(self._piece // self._slice, 4), slices))
+        thin = next(n for n in thins if self._slice * self._solver.slices_held(n) <= between)
         # A block has many rows of a few views, which lie together in a scratch file.
         block_rows = min(rows, lines // VIEWS_TOGETHER)
         block_views = min(lines // block_rows // VIEWS_TOGETHER * VIEWS_TOGETHER, views)
@@ -233,7 +230,7 @@ class _Sizer:
     def _fits(self, slab: int, group: int, room: int) -> bool:
         # The first test is far quicker, and settles most choices.
         least = slab * self._slice + 2 * min(group, len(self._part.views)) * self._line
-        return least <= room and self._projecting(slab, group) <= room
+        return least <= room and self._working(slab, group) <= room
 
     def _groups(self) -> list[int]:
         counts = _halved(math.ceil(len(self._part.views) / VIEWS_TOGETHER))
@@ -251,12 +248,22 @@ class _Sizer:
             max(rows, default=1) + 2 * (not pair.geometry.slices_are_rows), len(self._part.rows)
         )
 
-    def _projecting(self, slab: int, group: int) -> int:
+    def _largest(self, slab: int, group: int) -> Part:
         slices, views, _ = self._part
-        part = Part(slices[:slab], views[:group], range(self._rows_seen(slab)))
-        block = len(part.views) * len(part.rows) * self._line
-        slabs = slab * self._slice * (1 + (group < len(views)))
-        return slabs + 2 * block + self._pair.scratch_bytes(part)
+        return Part(slices[:slab], views[:group], range(self._rows_seen(slab)))
+
+    def _working(self, slab: int, group: int) -> int:
+        """With such calls of the projector, and the smallest pieces for the work between them."""
+        part = self._largest(slab, group)
+        block, scratch = (
+            len(part.views) * len(part.rows) * self._line,
+            self._pair.scratch_bytes(part),
+        )
+        slabs = slab * self._slice * (1 + (group < len(self._part.views)))
+        between = max(
+            self._slice * self._solver.slices_held(1), _BLOCKS_HELD * VIEWS_TOGETHER * self._line
+        )
+        return max(slabs + 2 * block + scratch, between + scratch * self._pair.keeps_scratch)
 
     def _preparing(self, block: int) -> int:
         """The weights pass through stages of their own, beside the attenuation."""

@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gdsbatch import to_numpy
 from recon.prepare.preparation import Preparation
@@ -19,9 +20,12 @@ _RUN = 4
 _EDGE_FRACTION, _EDGE_NOISES = 0.04, 3
 # The median of |n| for normal noise n of deviation 1.
 _MEDIAN_DEVIATION = 0.6745
-# A difference of this order passes noise, but hardly any smooth part of a view. It takes every
-# second pixel, since blur in the detector makes neighbours' noise alike.
-_DIFFERENCE, _LAG = np.array([1, -4, 6, -4, 1]) / np.sqrt(70), 2
+# A fourth difference passes noise, but hardly any smooth part of a view.
+_NOISE_TAPS = np.array([1, -4, 6, -4, 1]) / np.sqrt(70)
+# From this width on, it takes every second pixel, since blur makes neighbours' noise alike.
+_FINE_DETECTOR = 512
+# A second difference of means passes the sample's edges, but little noise.
+_EDGE_TAPS = np.repeat([-1, 2, -1], _RUN) / _RUN**2
 
 
 class Survey(NamedTuple):
@@ -32,6 +36,8 @@ class Survey(NamedTuple):
     typical_weight: float
     # The sample's attenuation in one pixel's length, were it a uniform disc.
     contrast: float
+    # How strongly the sample's edges show in the views, on the same scale as the noise.
+    edges: float
     # Whether the sample reaches beyond the view's sides, and beyond its top or bottom.
     is_wide: bool
     is_tall: bool
@@ -59,15 +65,16 @@ def survey_scan(
     contrast = np.pi * peak**2 / (4 * max(mass, peak)) if peak else 0.0
     behind = weights[values >= 0.2 * peak]
     noise, plain = _noise(values, weights), _noise(values, weights > 0)
-    least = _EDGE_FRACTION * peak + _EDGE_NOISES * plain / np.sqrt(_RUN)
+    least = _EDGE_FRACTION * peak + _EDGE_NOISES * plain
     sides = [side for side in (0, 1) if side != open_side]
     return Survey(
         full,
         _rounded(noise),
         _rounded(behind.mean() if behind.any() else 1),
         _rounded(contrast),
-        _exceeds((runs[row, :, -side] for row in range(len(rows)) for side in sides), 0.9, least),
-        _exceeds((runs[end].max(axis=1) for end in (0, -1)), 0.9, least + plain),
+        _rounded(_edges(values, weights, noise)),
+        _exceeds((values[row, :, -side] for row in range(len(rows)) for side in sides), 0.9, least),
+        _exceeds((runs[end].max(axis=1) for end in (0, -1)), 0.9, least),
     )
 
 
@@ -86,25 +93,33 @@ def _sinogram(preparation: Preparation, loader: FrameLoader, row: int) -> np.nda
 
 def _runs(values: np.ndarray) -> np.ndarray:
     length = min(_RUN, values.shape[-1])
-    return np.lib.stride_tricks.sliding_window_view(values, length, axis=-1).mean(axis=-1)
+    return sliding_window_view(values, length, axis=-1).mean(axis=-1)
 
 
 def _exceeds(series: Iterable[np.ndarray], quantile: float, least: float) -> bool:
     return any(np.quantile(each, quantile) > least for each in series)
 
 
-def _noise(values: np.ndarray, weights: np.ndarray) -> float:
-    reach = _LAG * (len(_DIFFERENCE) - 1) + 1
-    if values.shape[-1] < reach:
-        return 0.0
-    windows, trust = (
-        np.lib.stride_tricks.sliding_window_view(each, reach, axis=-1)[..., ::_LAG]
-        for each in (values, weights)
-    )
-    scaled = np.abs(windows @ _DIFFERENCE) * np.sqrt(trust.mean(axis=-1))
+def _differences(values: np.ndarray, weights: np.ndarray, taps: np.ndarray) -> np.ndarray:
+    """The rows filtered with these taps, and scaled to the noise of weight 1."""
+    if values.shape[-1] < len(taps):
+        return np.zeros(0)
+    windows, trust = (sliding_window_view(each, len(taps), axis=-1) for each in (values, weights))
+    scaled = (windows @ taps) * np.sqrt(trust.mean(axis=-1))
     # Unusable pixels were interpolated, and air that was set to zero has no noise.
-    scaled = scaled[(trust.min(axis=-1) > 0) & (scaled > 0)]
-    return float(np.median(scaled)) / _MEDIAN_DEVIATION if len(scaled) else 0.0
+    return scaled[(trust.min(axis=-1) > 0) & (scaled != 0)]
+
+
+def _noise(values: np.ndarray, weights: np.ndarray) -> float:
+    step = 2 if values.shape[-1] >= _FINE_DETECTOR else 1
+    found = _differences(values[..., ::step], weights[..., ::step], _NOISE_TAPS)
+    return float(np.median(np.abs(found))) / _MEDIAN_DEVIATION if len(found) else 0.0
+
+
+def _edges(values: np.ndarray, weights: np.ndarray, noise: float) -> float:
+    found = _differences(values, weights, _EDGE_TAPS)
+    beyond_noise = (found**2).mean() - noise**2 * (_EDGE_TAPS**2).sum() if len(found) else 0
+    return max(beyond_noise, 0) ** 0.5
 
 
 def _rounded(value: float) -> float:

@@ -29,6 +29,8 @@ class Pair(ABC):
     tile_depth: int
     # A smaller sum of a row or a column, in pixels, cannot be told from the method's own error.
     least_sum: float
+    # Whether it holds on to its scratch memory between calls.
+    keeps_scratch = False
 
     def __init__(self, geometry: Geometry, device: Device) -> None:
         self.geometry, self.device = geometry, device

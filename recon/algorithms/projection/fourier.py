@@ -29,9 +29,10 @@ _GAP = 16
 
 
 class FourierPair(Pair):
-    """For a geometry whose slices are rows. It keeps its scratch memory from call to call."""
+    """For a geometry whose slices are rows."""
 
     tile_depth, least_sum = Fourier.largest_block, 1.0
+    keeps_scratch = True
 
     def __init__(self, geometry: Geometry, device: Device) -> None:
         super().__init__(geometry, device)

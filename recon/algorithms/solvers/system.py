@@ -61,6 +61,8 @@ class System:
     pair: Pair
     whole: Part
     tiling: Tiling
+    # Those of the slices that are not padding, counted as in a field.
+    shown: slice
 
     @cached_property
     def thin_slabs(self) -> list[slice]:

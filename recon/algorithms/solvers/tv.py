@@ -17,6 +17,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from gdsbatch import to_numpy
 from gdsbatch.toolkit import Array, lazy_module
 from recon.algorithms.fft import fast_length
 from recon.algorithms.solvers.base import (
@@ -70,9 +71,9 @@ class Tv(Solver):
         self._set_filter()
         if not self.history.iterations:
             for block in self._system.blocks:
-                residual = -self._measured[block] * (self._weights[block] > 0)
-                self._fields["residual"][block] = -self._measured[block]
-                self._fields["multiplier"][block] = self._filtered(residual)
+                self._fields["residual"][block] = residual = -self._measured[block]
+                has_weight = self._weights[block].any(axis=2, keepdims=True)
+                self._fields["multiplier"][block] = self._filtered(residual * has_weight)
 
     def _set_filter(self) -> None:
         gram = self._gram * self.history.scalars.get("caution", 1.0)
@@ -92,7 +93,8 @@ class Tv(Solver):
     def _step(self) -> float:
         system, fields = self._system, self._fields
         system.back_project(fields["multiplier"], fields["push"])
-        change, size = self._move_volume()
+        changes, sizes = self._move_volume()
+        change, shown = float(changes.sum()), system.shown
         system.project(self._volume, fields["shadow"])
         misfit, stretch = np.sum([self._move_data(block) for block in system.blocks], axis=0)
 
@@ -102,15 +104,15 @@ class Tv(Solver):
             scalars = self.history.scalars
             scalars["caution"] = scalars.get("caution", 1.0) * float(excess) ** 2
             self._set_filter()
-        self.history.has_settled = change <= _TOLERANCE**2 * size
+        self.history.has_settled = bool(changes[shown].sum() <= _TOLERANCE**2 * sizes[shown].sum())
         return float(misfit)
 
-    def _move_volume(self) -> tuple[float, float]:
-        """Returns the squared lengths of the change, and of the new volume."""
+    def _move_volume(self) -> np.ndarray:
+        """Returns each slice's sum of squares: of the change, and of the new values."""
         volume, flow, push = (self._fields[name] for name in ("volume", "flow", "push"))
-        system, tuning, change, size = self._system, self._tuning, 0.0, 0.0
+        system, tuning = self._system, self._tuning
         shape = len(system.whole.slices), *system.pair.geometry.grid.slice_shape
-        strength = self._volume_step * tuning.penalty
+        sums, strength = self._xp.zeros((2, shape[0])), self._volume_step * tuning.penalty
         denoiser = Denoiser(
             system.pair.device, shape, system.tiling.thin_slab, strength, tuning.is_nonnegative
         )
@@ -119,11 +121,10 @@ class Tv(Solver):
             done, values, vectors = denoiser.add(noisy, flow[slab])
             del noisy
             if len(values):
-                change += dot(moved := values - volume[done], moved)
-                del moved
-                size += dot(values, values)
+                sums[0, done] = ((values - volume[done]) ** 2).sum(axis=(1, 2), dtype=np.float64)
+                sums[1, done] = (values**2).sum(axis=(1, 2), dtype=np.float64)
                 volume[done], flow[done] = values, vectors
-        return change, size
+        return to_numpy(sums)
 
     def _move_data(self, block: tuple[slice, slice]) -> tuple[float, float]:
         """Returns the block's shares of the misfit, and of |A dx|^2 as measured with P."""
@@ -134,6 +135,8 @@ class Tv(Solver):
         sums = dot(residual * weights, residual), dot(moved, self._filtered(moved))
         new_error = (error + self._error_step * multiplier) / (1 + self._error_step * weights)
         moved += residual + error - 2 * new_error
+        # A row with no weight has no say. Left to its error, that would take many iterations.
+        moved *= weights.any(axis=2, keepdims=True)
         fields["residual"][block], fields["error"][block] = residual, new_error
         del weights, residual, error, new_error
         fields["multiplier"][block] = multiplier + self._filtered(moved)

@@ -28,7 +28,7 @@ _WIDENING = 1.5
 # The grid's corners stay within this fraction of the source's distance.
 _NEAREST = 0.8
 # Voxels cannot follow an edge exactly. That acts like noise of this many voxels' attenuation.
-_MODEL_ERROR = 0.25
+_MODEL_ERROR = 0.3
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Problem:
     # With the solver's grid, which begins `lead` slices before the user's.
     geometry: Geometry
     lead: int
+    # Its detector has this many more rows at each end, which repeat the real end rows.
+    extra_rows: int
     # The slices of the solver's grid, and of the user's.
     depth: int
     all_slices: int
@@ -73,6 +75,12 @@ class Problem:
         first, stop = min(crossed.start, wide.start), max(crossed.stop, wide.stop)
         return Part(range(max(first, 0), min(stop, self.depth)), views, rows)
 
+    def measured_rows(self, rows: range) -> range:
+        """Those of the solver's rows that the scan has, under their numbers in the scan."""
+        last = self.geometry.rows - 2 * self.extra_rows - 1
+        first, final = (min(max(row - self.extra_rows, 0), last) for row in (rows[0], rows[-1]))
+        return range(first, final + 1)
+
     def cropped(self, values: Array) -> Array:
         return values[:, self.region[0], self.region[1]]
 
@@ -97,6 +105,11 @@ def problem_of(geometry: Geometry, all_slices: int, options: Options, survey: Su
     solver, asked = SOLVERS[options.algorithm], geometry.grid
     size = _solver_size(geometry, survey.is_wide)
     wide = replace(geometry, grid=Grid(size, asked.voxel, asked.top, (range(size), range(size))))
+    # Total variation carries a tall sample on beyond the view. The others need views of it there.
+    extra_rows = _rows_missed(geometry) if survey.is_tall and options.algorithm != "tv" else 0
+    if extra_rows:
+        path = wide.path.shifted(np.array([[0, extra_rows]]))
+        wide = replace(wide, path=path, rows=wide.rows + 2 * extra_rows)
     lead, trail = _extra_slices(wide, all_slices, survey)
     padded = replace(wide, grid=replace(wide.grid, top=asked.top - lead * asked.voxel))
     rim = (size - asked.size) // 2
@@ -127,6 +140,7 @@ def problem_of(geometry: Geometry, all_slices: int, options: Options, survey: Su
         survey.full_counts,
         padded,
         lead,
+        extra_rows,
         depth,
         all_slices,
         (ys, xs),
@@ -160,6 +174,16 @@ def _solver_size(geometry: Geometry, is_wide: bool) -> int:
     return grid.size + round_up(max(math.floor(min(wanted, most) / grid.voxel) - grid.size, 0), 2)
 
 
+def _rows_missed(geometry: Geometry) -> int:
+    """How far beyond its detector a circle's cone beam throws the near side of the end slices."""
+    orbit = geometry.orbit
+    if not (orbit.source and orbit.is_circle and orbit.is_fitted and geometry.rows > 1):
+        return 0
+    radius = min(geometry.columns / 2, orbit.source / 2)
+    height = max(orbit.center_row + 0.5, geometry.rows - 0.5 - orbit.center_row)
+    return min(math.ceil(height * radius / (orbit.source - radius)) + 1, geometry.rows)
+
+
 def _extra_slices(geometry: Geometry, all_slices: int, survey: Survey) -> tuple[int, int]:
     """Those before and after the user's. A sample that leaves the view may go on for any length."""
     if geometry.slices_are_rows or geometry.rows == 1:
@@ -172,13 +196,23 @@ def _extra_slices(geometry: Geometry, all_slices: int, survey: Survey) -> tuple[
     return min(max(-crossed.start, 0), most), min(max(crossed.stop - all_slices, 0), most)
 
 
+def _uncertainty(geometry: Geometry, survey: Survey) -> float:
+    """The noise of a measurement of weight 1, with the error of describing the sample by voxels."""
+    of_voxels = _MODEL_ERROR * survey.contrast * geometry.grid.voxel
+    return math.hypot(survey.noise, of_voxels * math.sqrt(survey.typical_weight))
+
+
 def _scale(geometry: Geometry, survey: Survey) -> float:
     """The noise that back-projecting the weighted views leaves in a voxel."""
-    voxel, weight = geometry.grid.voxel, survey.typical_weight
-    noise = math.hypot(survey.noise, _MODEL_ERROR * survey.contrast * voxel * math.sqrt(weight))
-    area = voxel ** (dimensions(geometry) - 1)
-    return noise * math.sqrt(views_of_a_voxel(geometry) * weight) * area * geometry.pixel
+    area = geometry.grid.voxel ** (dimensions(geometry) - 1)
+    rays = views_of_a_voxel(geometry) * survey.typical_weight
+    return _uncertainty(geometry, survey) * math.sqrt(rays) * area * geometry.pixel
 
 
 def _automatic_weight(geometry: Geometry, survey: Survey) -> float:
-    return 1.0
+    """Smoothing costs more where edges stand out from the noise, so it is then weaker.
+
+    The constants are those that gave the least error on simulated scans of many kinds.
+    """
+    ratio = _uncertainty(geometry, survey) / survey.edges if survey.edges else math.inf
+    return float(f"{min(max(0.9 * ratio**0.44, 0.2), 3):.3g}")

@@ -228,3 +228,13 @@ def test_a_late_worker_cannot_change_the_published_volume(
         late.flush()
     late.close()
     np.testing.assert_array_equal(read_volume(tmp_path / name), values)
+
+
+@pytest.mark.parametrize("algorithm", ["sirt", "tv"])
+def test_workers_share_only_slices_that_are_solved_apart(scan, client, tmp_path, algorithm):
+    options = OPTIONS | {"algorithm": algorithm, "iterations": 3, "slices": "0:20"}
+    alone = recon.reconstruct(scan, **options)
+    shared = recon.reconstruct(scan, tmp_path / "out.h5", client=client, **options)
+    assert relative_error(read_volume(tmp_path / "out.h5"), alone.volume) < 1e-5
+    assert shared.residuals == pytest.approx(alone.residuals, rel=1e-4)
+    assert any("one process is used" in note for note in shared.notes) == (algorithm == "tv")
