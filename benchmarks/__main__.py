@@ -15,6 +15,7 @@ from benchmarks import (
     fits,
     host,
     host_decoding,
+    iterating,
     jobs,
     kernels,
     looking,
@@ -48,6 +49,7 @@ ON_THE_GPU: dict[str, Benchmark] = {
     "L-kernel": paths.l_kernel,
     "H-kernel": paths.h_kernel,
     "projecting": projecting.projecting,
+    "iterating": iterating.iterating,
     "corrections": looking.corrections,
     "decoding": compressed.decoding,
     "batch": sharing.batch,
@@ -73,6 +75,7 @@ ON_THE_GPU: dict[str, Benchmark] = {
     "aligning": alignment.aligning,
     "L": paths.laminography_on_disk,
     "H": paths.helix_on_disk,
+    "I-large": iterating.beyond_memory,
     "C": jobs.cone_on_disk,
     "C-stop": functools.partial(sharing.stopping, "C"),
 }

@@ -27,15 +27,21 @@ WORKLOADS: dict[str, tuple[np.ndarray, int, int, dict[str, Any]]] = {
 }
 
 
-def _astra_pair(astra: Any, name: str, volume: Array) -> list[Callable[[], Array]]:
-    """ASTRA's forward projection and back-projection, set up but not yet run."""
-    (degrees, rows, columns, cone), xp = WORKLOADS[name], device_of(volume).xp
+def astra_geometries(astra: Any, name: str) -> tuple[Any, Any]:
+    """Those of the views and of the volume."""
+    degrees, rows, columns, cone = WORKLOADS[name]
     size = rows, columns, np.radians(degrees)
     if cone:
         geometry = astra.create_proj_geom("cone", 2, 2, *size, _TO_AXIS, _TO_AXIS)
     else:
         geometry = astra.create_proj_geom("parallel3d", 1, 1, *size)
-    grid = astra.create_vol_geom(columns, columns, rows)
+    return geometry, astra.create_vol_geom(columns, columns, rows)
+
+
+def _astra_pair(astra: Any, name: str, volume: Array) -> list[Callable[[], Array]]:
+    """ASTRA's forward projection and back-projection, set up but not yet run."""
+    (degrees, rows, columns, _), xp = WORKLOADS[name], device_of(volume).xp
+    geometry, grid = astra_geometries(astra, name)
     sinograms = xp.zeros((rows, len(degrees), columns), np.float32)
 
     def prepared(kind: str, key: str, voxels: Array) -> Callable[[], Array]:
