@@ -12,13 +12,14 @@ if TYPE_CHECKING:
     from gdsbatch.formats.flat import Raw
     from gdsbatch.formats.frames import Frame, stack_frames
     from gdsbatch.formats.hdf5 import find_dataset, frame_group, group_layout, open_hdf5, walk
+    from gdsbatch.formats.hdf5.files import is_being_written
     from gdsbatch.formats.layout import Extents, Layout
     from gdsbatch.formats.opening import format_of, open_layout
     from gdsbatch.formats.series import series_frames, series_layout
     from gdsbatch.formats.txrm import Txrm, open_txrm
     from gdsbatch.formats.volumes import format_for
     from gdsbatch.formats.volumes.base import Description, SliceMap
-    from gdsbatch.formats.volumes.tiff_folder import slice_names
+    from gdsbatch.formats.volumes.tiff_folder import slice_names, time_point_names
     from gdsbatch.formats.zarr import find_array, read_small
     from gdsbatch.read.array import DiskArray
     from gdsbatch.read.counts import Counts

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gdsbatch.formats.volumes import format_for
-from gdsbatch.formats.volumes.base import Description, SliceMap, unless_damaged
+from gdsbatch.formats.volumes.base import Description, SliceMap, slices_of, unless_damaged
 from gdsbatch.runtime.cache_folder import evict_for_output, evictable_bytes
 from gdsbatch.runtime.durable import DRAFT, TEMPORARY, sync
 from gdsbatch.runtime.errors import InputError, StorageError, reported_as
@@ -26,7 +26,8 @@ class PendingOutput:
     """An output that is being written, with its lock, journal and lease files.
 
     The usual order is `take`, `create` or `reopen`, writing, and then `publish`, `release` or
-    `discard`. The constructor only checks the path: it must not replace any of `inputs`.
+    `discard`. The constructor only checks the path: it must not replace any of `inputs`. A
+    `suffix` chooses the format in place of the path's own.
     """
 
     def __init__(
@@ -36,9 +37,10 @@ class PendingOutput:
         overwrite: bool,
         compress: bool = False,
         inputs: Iterable[Path] = (),
+        suffix: str | None = None,
     ) -> None:
         self.path = user_path(path, "the output").resolve()
-        self._format = format_for(path, compress)
+        self._format = format_for(Path(path).with_suffix(suffix) if suffix else path, compress)
         if os.path.ismount(self.path) or Path.cwd().is_relative_to(self.path):
             raise InputError(
                 f"{self.path} is a mount point or holds the working folder, so it cannot be "
@@ -95,7 +97,7 @@ class PendingOutput:
                 f"{self.path} exists; replace it with `overwrite=True`, or choose another `output=`"
             )
         if part and (record := self.record()):
-            old = range(record["first_slice"], record["first_slice"] + record["shape"][0])
+            old = slices_of(record)
             if len(part) < len(old) and part[0] in old and part[-1] in old:
                 raise InputError(
                     f"{self.path} holds slices {old.start}:{old.stop}, and replacing it with "

@@ -1,4 +1,4 @@
-"""Reading options from keywords and from TOML files."""
+"""Reading options from keywords, from TOML files and from the records of volumes."""
 
 import difflib
 import json
@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import user_path
+from gdsbatch.toolkit import user_path, warn_user
 from recon.settings import parsing
-from recon.settings.options import ALL_GROUPS, CORRECTIONS, overridden, recorded, specs
+from recon.settings.options import ALL_GROUPS, CORRECTIONS, GEOMETRY, overridden, recorded, specs
+from recon.settings.records import Record, changed, passed_on, read_record, settings_of
 from recon.settings.text import read_text
 
 # A later format will have a higher number. A file that gives none has this one.
@@ -22,6 +23,11 @@ _PATHS = (
     *("distortion", "scratch", "config"),
 )
 _NOT_A_PATH = re.compile(r"auto|[-+\d.eE\s]+:[-+\d.eE\s]+")
+# What a record has in place of an array.
+_AN_ARRAY = recorded([])
+_VOLUME_SUFFIXES = (".h5", ".hdf5", ".hdf", ".tif", ".tiff", ".npy")
+# What a scan's files may state. Release 0.1.0 recorded these as if they had been given.
+_STATED = (GEOMETRY, "energy", "propagation_distance")
 
 
 def parse_options(
@@ -36,6 +42,9 @@ def parse_options(
         parsed = parse_options(given, groups)
         used = {*known, "steps"} if specs((CORRECTIONS,)).keys() & known else set(known)
         stored = read_config(config, lacking=used - {*parsed, *brought})
+        if parsed.get("dtype", "").startswith("float") and _is_volume(config):
+            # A line of a file can be deleted, but nothing could take this out of a record.
+            stored.pop("output_range", None)
         return overridden({name: stored[name] for name in stored if name in known}, parsed)
     for name, value in given.items():
         if name not in known:
@@ -71,8 +80,10 @@ def load_toml(path: Path) -> dict[str, Any]:
 
 
 def read_config(given: Any, lacking: Collection[str] = ()) -> dict[str, Any]:
-    """The options in a settings file. It is refused if its `needs` name one of `lacking`."""
+    """The options in a settings file or a volume. It is refused if it needs one of `lacking`."""
     path = user_path(given, "`config=`")
+    if _is_volume(path):
+        return _volume_options(path, lacking)
     table = load_toml(path)
     needs = table.pop("needs", [])
     if not isinstance(needs, list) or not all(isinstance(name, str) for name in needs):
@@ -85,6 +96,65 @@ def read_config(given: Any, lacking: Collection[str] = ()) -> dict[str, Any]:
     if "config" in map(option_name, (key for key, _ in _flattened(table))):
         raise InputError(f"{path} names another config file; put all the options in one")
     return stored_options(table, path.parent, str(path))
+
+
+def _is_volume(config: Any) -> bool:
+    path = user_path(config, "`config=`")
+    return os.path.isdir(path) or path.suffix.lower() in _VOLUME_SUFFIXES
+
+
+def _volume_options(path: Path, lacking: Collection[str]) -> dict[str, Any]:
+    if not os.path.exists(path):
+        raise InputError(f"cannot read {path} as settings: there is no such file")
+    record = read_record(path) or {}
+    settings, needs = _split_settings(record, path)
+    if missing := [name for name in needs if name in lacking]:
+        raise InputError(
+            f"{path} was made with {' and '.join(missing)} from Python, which its record cannot "
+            "hold. Give the same again, or to go without, edit what `recon info --toml` prints"
+        )
+    stated = [f"`{name}=`" for name in settings.keys() & specs(_STATED) - {"center"}]
+    if stated and "settings" not in record:
+        warn_user(
+            f"{path} does not record whether its scan's files gave {', '.join(sorted(stated))}. "
+            "Its values now override those of the new scan"
+        )
+    return stored_options(settings, Path.cwd(), str(path))
+
+
+def _split_settings(record: Record, path: Path) -> tuple[Record, list[str]]:
+    """A volume's settings, and apart from them the names of those that came from Python."""
+    if "options" not in record or "origin" not in record:
+        raise InputError(f"{path} is not a volume that recon reconstructed, so it has no settings")
+    settings = dict(settings_of(record))
+    needs = [name for name, value in settings.items() if name == "steps" or value == _AN_ARRAY]
+    # These are refused without the option that they adjust, which was at its default.
+    idle = {"ring_size": "rings", "ring_snr": "rings", "delta_beta": "phase"}
+    left_out = [*needs, *(name for name, main in idle.items() if main not in settings)]
+    return {name: value for name, value in settings.items() if name not in left_out}, needs
+
+
+def settings_to_record(options: Record, stated: Collection[str], steps: list[str]) -> Record:
+    """What `config=` will take from a volume. The scan's own files gave the `stated` options."""
+    settings = {
+        name: _relative_to(value, Path.cwd()) if name in _PATHS and value != _AN_ARRAY else value
+        for name, value in passed_on(options).items()
+        if name not in stated
+    }
+    return settings | ({"steps": steps} if steps else {})
+
+
+def record_as_toml(record: Record, path: Path) -> str:
+    """The settings that `config=` takes from a volume. Its other options follow as comments."""
+    settings, needs = _split_settings(record, path)
+    options = changed(record["options"]) | {"center": record["center"]}
+    others = [
+        f"# {name} = {json.dumps(value)}\n"
+        for name, value in options.items()
+        if name not in (*needs, "steps") and settings.get(name) != value
+    ]
+    heading = ["\n# Found, or particular to that scan or that output:\n"] * bool(others)
+    return "".join([_toml(settings, needs), *heading, *others])
 
 
 def _flattened(table: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
@@ -117,16 +187,22 @@ def _relative_to(value: Any, folder: Path) -> Any:
 def as_toml(options: Mapping[str, Any]) -> str:
     """A settings file that gives these parsed options, and `needs` those that it cannot hold."""
     needs = [name for name, value in options.items() if not _fits_in_text(name, value)]
+    plain = {
+        name: _relative_to(_plain(value), Path.cwd()) if name in _PATHS else _plain(value)
+        for name, value in options.items()
+        if name not in needs and value is not None
+    }
+    return _toml(plain, needs)
+
+
+def _toml(values: Mapping[str, Any], needs: list[str]) -> str:
     lines = [f"format_version = {FORMAT_VERSION}"]
     if needs:
         lines += [
             "# Given in Python. Pass them again beside this file.",
             f"needs = {json.dumps(needs)}",
         ]
-    for name, value in options.items():
-        if name not in needs and value is not None:
-            plain = _relative_to(_plain(value), Path.cwd()) if name in _PATHS else _plain(value)
-            lines.append(f"{name} = {json.dumps(plain, ensure_ascii=False)}")
+    lines += [f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items()]
     return "\n".join(lines) + "\n"
 
 

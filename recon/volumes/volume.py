@@ -19,6 +19,7 @@ from gdsbatch.toolkit import (
     choose_device,
     fingerprint,
     format_of,
+    html_table,
     limit_to_read,
     open_layout,
     series_layout,
@@ -28,6 +29,7 @@ from gdsbatch.toolkit import (
 from recon.scans.scan import open_scan
 from recon.settings.config import parse_options
 from recon.settings.records import Record, is_of_volume, read_record
+from recon.volumes.describing import describe
 
 _OPENING = ("dataset", "device", "engine", "memory_limit")
 
@@ -112,6 +114,7 @@ def _values_of(stored: Array, dtype: np.dtype, span: Any) -> Array:
 
 
 def _refuse_scan(path: Path, dataset: str | None) -> None:
+    """Only its angles or flats tell a scan from the volume of another program."""
     scan = None
     with suppress(InputError):
         scan = open_scan(path, dataset=dataset)
@@ -224,6 +227,10 @@ class Volume(DiskArray):
 
     def __repr__(self) -> str:
         return f"<Volume {self.path}: {self.shape} {self.dtype}>"
+
+    def _repr_html_(self) -> str:
+        rows = describe(self.record, self.shape, self.dtype)
+        return html_table(f"Volume {self.path}", rows, warnings=self.record.get("warnings", ()))
 
 
 VolumeOrPath = Volume | str | os.PathLike[str]

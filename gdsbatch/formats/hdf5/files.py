@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from gdsbatch.runtime.locks import UNSUPPORTED
 
 # What h5py raises for a file or an object that it cannot open.
 H5PY_ERRORS = OSError, RuntimeError, KeyError
+# How a superblock begins, and the bit of its status that h5py has no way to ask for.
+_SIGNATURE, _SWMR_WRITE = b"\x89HDF\r\n\x1a\n", 4
 
 
 @contextmanager
@@ -24,8 +26,21 @@ def open_hdf5(path: Path, **options: Any) -> Iterator[h5py.File]:
         yield file
 
 
+def is_being_written(path: Path) -> bool:
+    """Whether a writer has it open in SWMR mode, or died with it open. It is readable then."""
+    with suppress(OSError), open(path, "rb") as file:
+        # A user block before the superblock is a power of two long.
+        for offset in (0, *(1 << n for n in range(9, 21))):
+            file.seek(offset)
+            if len(head := file.read(12)) < 12 or head.startswith(_SIGNATURE):
+                return len(head) == 12 and head[8] >= 3 and bool(head[11] & _SWMR_WRITE)
+    return False
+
+
 def open_file(path: Path, **options: Any) -> h5py.File:
     """Open a file for reading. Its lock is respected, unless the mount has no locks."""
+    if is_being_written(path):
+        options |= {"swmr": True}
     try:
         return h5py.File(path, "r", **options)
     except OSError as error:

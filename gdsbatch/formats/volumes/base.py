@@ -42,6 +42,17 @@ class Description(_Slices):
     details: dict[str, Any] = field(default_factory=dict)
     # Adds other objects to an HDF5 output's open `h5py.File`.
     decorate: Callable[[Any], None] | None = None
+    # In a time series, the slices are those of this many volumes, one after another.
+    time_points: int = 0
+    # More attributes for an HDF5 output's dataset.
+    attributes: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape that readers see. That of a series is (time, slices, y, x)."""
+        if not self.time_points:
+            return self.shape
+        return self.time_points, self.shape[0] // self.time_points, *self.shape[1:]
 
     def record(self) -> dict[str, Any]:
         """The metadata stored in the output, which also marks it as written by this program."""
@@ -49,8 +60,9 @@ class Description(_Slices):
             "format_version": FORMAT_VERSION,
             "program": "gdsbatch",
             "version": __version__,
-            "shape": list(self.shape),
+            "shape": list(self.stored_shape),
             "first_slice": self.first_slice,
+            **({"time_points": self.time_points} if self.time_points else {}),
             **self.details,
         }
 
@@ -109,7 +121,7 @@ class Format(Protocol):
         """The record of an existing output, or None if this program did not write it."""
 
     def amend(self, path: Path, volume: Description) -> None:
-        """Update the record's numbers in place, durably."""
+        """Replace the record, durably. The new one may be longer."""
 
     def own_names(self, record: dict[str, Any] | None) -> set[str]:
         """The relative paths that this program writes in a folder with this record."""
@@ -130,7 +142,7 @@ def unless_damaged() -> Iterator[None]:
 
 
 def padded_record(volume: Description, size: int | None = None) -> bytes:
-    """The record as JSON, with spaces after it so that its numbers can be amended in place."""
+    """The record as JSON, with spaces after it so that a small change fits in its place."""
     text = json.dumps(volume.record()).encode()
     return text.ljust(size or len(text) + 256)
 
@@ -142,6 +154,12 @@ def own_record(text: bytes | str, *keys: str) -> dict[str, Any] | None:
     except (ValueError, TypeError, KeyError):
         return None
     return record if isinstance(record, dict) and record.get("program") == "gdsbatch" else None
+
+
+def slices_of(record: dict[str, Any]) -> range:
+    """The numbers of an output's slices. In a series, every time point has the same ones."""
+    first = record["first_slice"]
+    return range(first, first + record["shape"][1 if "time_points" in record else 0])
 
 
 def check_is_image_stack(volume: Description, what: str) -> None:

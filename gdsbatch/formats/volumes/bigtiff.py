@@ -17,7 +17,7 @@ from gdsbatch.formats.volumes.base import (
     unless_damaged,
 )
 from gdsbatch.formats.volumes.tiff_folder import page_options
-from gdsbatch.runtime.durable import reserve, write_at
+from gdsbatch.runtime.durable import reserve, sync
 from gdsbatch.runtime.sizes import MIB
 
 # In the range that TIFF leaves to programs' own use.
@@ -30,7 +30,7 @@ class BigTiffFormat(Format):
         return volume.shape[0] * (volume.slice_bytes + 512) + MIB
 
     def lay_out(self, path: Path, volume: Description) -> None:
-        metadata: dict[str, Any] = {"axes": "ZYX"}
+        metadata: dict[str, Any] = {"axes": "TZYX" if volume.time_points else "ZYX"}
         if voxel := volume.details.get("voxel_size"):
             for axis in "XYZ":
                 metadata |= {f"PhysicalSize{axis}": voxel * 1000, f"PhysicalSize{axis}Unit": "µm"}
@@ -39,11 +39,11 @@ class BigTiffFormat(Format):
         options: dict[str, Any] = page_options(volume) | {"metadata": metadata}
         if not is_ome:
             # Left to write it, tifffile would take a last axis of 1 for the samples of a pixel.
-            description = json.dumps({"shape": volume.shape, **metadata})
+            description = json.dumps({"shape": volume.stored_shape, **metadata})
             options |= {"metadata": None, "description": description}
         with tifffile.TiffWriter(path, bigtiff=True, ome=is_ome) as writer:
             tags = [(_RECORD_TAG, "s", 0, padded_record(volume), True)]
-            writer.write(shape=volume.shape, extratags=tags, **options)
+            writer.write(shape=volume.stored_shape, extratags=tags, **options)
         reserve(path, path.stat().st_size)
 
     def places(self, path: Path, volume: Description) -> SliceMap:
@@ -60,6 +60,8 @@ class BigTiffFormat(Format):
         return None
 
     def amend(self, path: Path, volume: Description) -> None:
-        with tifffile.TiffFile(path) as file:
+        with tifffile.TiffFile(path, mode="r+") as file:
             tag = file.pages.first.tags[_RECORD_TAG]
-        write_at(path, tag.valueoffset, padded_record(volume, tag.count - 1))
+            # A record that has outgrown its place goes to the end of the file.
+            tag.overwrite(padded_record(volume, tag.count - 1).decode(), erase=False)
+        sync(path)

@@ -54,7 +54,7 @@ class Hdf5Format(Format):
         return volume.shape[0] * (padded if _has_padded_slots(volume) else volume.slice_bytes) + MIB
 
     def lay_out(self, path: Path, volume: Description) -> None:
-        padded = _has_padded_slots(volume)
+        shape, leading = volume.stored_shape, (1, 1) if volume.time_points else (1,)
         settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         # With any higher threshold, HDF5 would put small metadata in the slices' padding.
@@ -66,12 +66,13 @@ class Hdf5Format(Format):
                 volume.decorate(file)
             dataset = file.create_dataset(
                 volume.dataset,
-                volume.shape,
+                shape,
                 volume.dtype,
-                chunks=(1, *volume.shape[1:]) if padded else None,
+                chunks=(*leading, *volume.shape[1:]) if _has_padded_slots(volume) else None,
                 fill_time="never",
                 dcpl=settings,
             )
+            dataset.attrs.update(volume.attributes)
             if units := volume.details.get("units"):
                 dataset.attrs["units"] = units
             if voxel := volume.details.get("voxel_size"):
@@ -95,8 +96,8 @@ class Hdf5Format(Format):
     def amend(self, path: Path, volume: Description) -> None:
         with _opened(path, "r+") as file:
             for key, value in volume.record().items():
-                if isinstance(value, float):
-                    file.attrs.modify(key, value)
+                if key not in file.attrs or _from_attribute(file.attrs[key]) != value:
+                    file.attrs[key] = _as_attribute(value)
         sync(path)
 
 
@@ -104,20 +105,27 @@ def _as_attribute(value: Any) -> Any:
     if isinstance(value, str):
         # HDF5's text is UTF-8, and a file's name need not be.
         return value.encode(errors="backslashreplace").decode()
-    return json.dumps(value) if value is None or isinstance(value, dict) else value
+    is_texts = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return json.dumps(value) if value is None or isinstance(value, dict) or is_texts else value
 
 
 def _from_attribute(value: Any) -> Any:
     if not isinstance(value, str):
         return np.asarray(value).tolist()
-    with suppress(ValueError):
-        return json.loads(value) if value == "null" or value.startswith("{") else value
+    if value in ("null", "[]") or value.startswith(("{", '["')):
+        with suppress(ValueError):
+            return json.loads(value)
     return value
 
 
 def _chunk_offsets(dataset: h5py.Dataset) -> np.ndarray:
-    offsets = np.zeros(len(dataset), np.int64)
-    dataset.id.chunk_iter(lambda chunk: offsets.put(chunk.chunk_offset[0], chunk.byte_offset))
+    offsets = np.zeros(np.floor_divide(dataset.shape, dataset.chunks), np.int64)
+
+    def note(chunk: Any) -> None:
+        # A chunk is one slice, so where it begins is also its place in the grid of chunks.
+        offsets[chunk.chunk_offset] = chunk.byte_offset
+
+    dataset.id.chunk_iter(note)
     if not offsets.all() or (offsets % BLOCK).any():
         raise OSError("HDF5 did not give every slice an aligned place")
-    return offsets
+    return offsets.ravel()

@@ -30,7 +30,7 @@ class NpyFormat(Format):
 
     def lay_out(self, path: Path, volume: Description) -> None:
         # NumPy pads its own headers to 64 bytes, and the slices should start on a block.
-        fields = {"descr": volume.dtype.str, "fortran_order": False, "shape": volume.shape}
+        fields = {"descr": volume.dtype.str, "fortran_order": False, "shape": volume.stored_shape}
         start = np.lib.format.magic(1, 0) + struct.pack("<H", BLOCK - 10)
         path.write_bytes((start + repr(fields).encode()).ljust(BLOCK - 1) + b"\n")
         reserve(path, _end_of_array(volume) + len(padded_record(volume)))

@@ -1,9 +1,11 @@
 """OME-Zarr 0.5: a chunk for each slice, and a pyramid that halves slices' height and width.
 
 No level mixes slices, so that a slice can be written, or written again, on its own.
+A series has a time axis before the others.
 """
 
 import dataclasses
+import itertools
 import json
 import sys
 from collections.abc import Iterable
@@ -32,47 +34,53 @@ _COARSEST = 256
 
 def _level_shapes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     shapes = [tuple(shape)]
-    while len(shapes) < 2 or max(shapes[-1][1:]) > _COARSEST:
-        shapes.append((shape[0], *((n + 1) // 2 for n in shapes[-1][1:])))
+    while len(shapes) < 2 or max(shapes[-1][-2:]) > _COARSEST:
+        shapes.append((*shape[:-2], *((n + 1) // 2 for n in shapes[-1][-2:])))
     return shapes
 
 
-def _chunk_names(level: int, count: int) -> list[str]:
-    return [f"{level}/c.{index}.0.0" for index in range(count)]
+def _chunk_names(level: int, shape: tuple[int, ...]) -> list[str]:
+    places = itertools.product(*(map(str, range(count)) for count in shape[:-2]))
+    return [f"{level}/c.{'.'.join(place)}.0.0" for place in places]
 
 
 def _multiscales(volume: Description) -> list[dict[str, Any]]:
     voxel = volume.details.get("voxel_size")
     unit, step = ({"unit": "millimeter"}, voxel) if voxel else ({}, 1.0)
-    datasets = []
+    # The time between views is not known, so the time axis counts time points.
+    time, datasets = bool(volume.time_points), []
     for level in range(len(_level_shapes(volume.shape))):
         across, shift = step * 2**level, step * (2**level - 1) / 2
+        corner = [volume.first_slice * step, shift, shift]
         transformations = [
-            {"type": "scale", "scale": [step, across, across]},
-            {"type": "translation", "translation": [volume.first_slice * step, shift, shift]},
+            {"type": "scale", "scale": [1.0] * time + [step, across, across]},
+            {"type": "translation", "translation": [0.0] * time + corner},
         ]
         datasets.append({"path": str(level), "coordinateTransformations": transformations})
-    axes = [{"name": name, "type": "space", **unit} for name in "zyx"]
+    axes = [{"name": "t", "type": "time"}] * time
+    axes += [{"name": name, "type": "space", **unit} for name in "zyx"]
     return [{"name": "volume", "type": "mean", "axes": axes, "datasets": datasets}]
 
 
-def _array_metadata(level: SliceMap) -> dict[str, Any]:
+def _array_metadata(level: SliceMap, volume: Description) -> dict[str, Any]:
     """A level's `zarr.json`. Importing zarr for it would add a tenth to a job on fast storage."""
     codecs = [{"name": "bytes", "configuration": {"endian": sys.byteorder}}]
     if level.is_compressed:
         settings = blosc.settings(level.dtype) | {"blocksize": 0}
         codecs.append({"name": "blosc", "configuration": settings})
+    leading, plane = volume.stored_shape[:-2], level.shape[1:]
+    chunk = (1,) * len(leading) + plane
     return {
         "zarr_format": 3,
         "node_type": "array",
-        "shape": level.shape,
+        "shape": leading + plane,
         "data_type": level.dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": (1, *level.shape[1:])}},
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "fill_value": level.dtype.type(0).item(),
         "codecs": codecs,
         "attributes": {},
-        "dimension_names": list("zyx"),
+        "dimension_names": list("tzyx"[-len(chunk) :]),
     }
 
 
@@ -94,14 +102,14 @@ class OmeZarrFormat(Format):
         for number, level in enumerate(self.places(path, volume).levels()):
             folder = path / str(number)
             folder.mkdir()
-            write_whole(folder / _METADATA, json.dumps(_array_metadata(level)).encode())
+            write_whole(folder / _METADATA, json.dumps(_array_metadata(level, volume)).encode())
             reserve_all(() if level.is_compressed else level.paths, level.slice_bytes)
             sync(folder)
 
     def places(self, path: Path, volume: Description) -> SliceMap:
         places = None
         for level, shape in reversed(list(enumerate(_level_shapes(volume.shape)))):
-            paths = (path / name for name in _chunk_names(level, shape[0]))
+            paths = (path / name for name in _chunk_names(level, volume.stored_shape))
             own = file_per_slice(paths, shape, volume.dtype)
             places = dataclasses.replace(own, coarser=places, is_compressed=self.is_compressed)
         assert places
@@ -121,7 +129,7 @@ class OmeZarrFormat(Format):
     def own_names(self, record: dict[str, Any] | None) -> set[str]:
         names = {_METADATA + TEMPORARY}
         for level, shape in enumerate(_level_shapes(record["shape"]) if record else ()):
-            names |= {_METADATA, str(level), *_chunk_names(level, shape[0])}
+            names |= {_METADATA, str(level), *_chunk_names(level, shape)}
             names |= {f"{level}/{_METADATA}", f"{level}/{_METADATA}{TEMPORARY}"}
         return names
 

@@ -1,5 +1,9 @@
-"""A folder of TIFFs, one per slice. Each is written in one piece: header block, pixels, padding."""
+"""A folder of TIFFs, one per slice. Each is written in one piece: header block, pixels, padding.
 
+A series has a subfolder for each time point, which is such a folder itself.
+"""
+
+import dataclasses
 import io
 import json
 from pathlib import Path
@@ -14,9 +18,10 @@ from gdsbatch.formats.volumes.base import (
     check_is_image_stack,
     file_per_slice,
     own_record,
+    slices_of,
     unless_damaged,
 )
-from gdsbatch.runtime.durable import TEMPORARY, write_whole
+from gdsbatch.runtime.durable import TEMPORARY, sync, write_whole
 from gdsbatch.runtime.many_files import reserve_all
 from gdsbatch.runtime.sizes import BLOCK, MIB, round_up
 
@@ -25,6 +30,21 @@ RECORD = "gdsbatch.json"
 
 def slice_names(first: int, count: int) -> list[str]:
     return [f"slice_{index:05d}.tif" for index in range(first, first + count)]
+
+
+def time_point_names(count: int) -> list[str]:
+    digits = max(len(str(count - 1)), 5)
+    return [f"time_{index:0{digits}d}" for index in range(count)]
+
+
+def _slice_paths(record: dict[str, Any]) -> list[str]:
+    names = slice_names(record["first_slice"], len(slices_of(record)))
+    folders = time_point_names(record.get("time_points", 0))
+    return [f"{folder}/{name}" for folder in folders for name in names] or names
+
+
+def _write_record(folder: Path, volume: Description) -> None:
+    write_whole(folder / RECORD, json.dumps(volume.record(), indent=2).encode() + b"\n")
 
 
 class _Head(io.BytesIO):
@@ -60,16 +80,19 @@ class TiffFolderFormat(Format):
 
     def space(self, volume: Description) -> int:
         check_is_image_stack(volume, "a folder of TIFFs")
-        return volume.shape[0] * (BLOCK + round_up(volume.slice_bytes)) + MIB
+        slices = volume.shape[0] * (BLOCK + round_up(volume.slice_bytes))
+        return slices + 3 * BLOCK * volume.time_points + MIB
 
     def lay_out(self, path: Path, volume: Description) -> None:
         path.mkdir()
         # Write the record first: it identifies the other files as this program's.
         self.amend(path, volume)
         reserve_all(self.places(path, volume).paths, BLOCK + round_up(volume.slice_bytes))
+        for name in time_point_names(volume.time_points):
+            sync(path / name)
 
     def places(self, path: Path, volume: Description) -> SliceMap:
-        paths = (path / name for name in slice_names(volume.first_slice, volume.shape[0]))
+        paths = (path / name for name in _slice_paths(volume.record()))
         return file_per_slice(paths, volume.shape, volume.dtype, _header(volume))
 
     def read_record(self, path: Path) -> dict[str, Any] | None:
@@ -78,8 +101,17 @@ class TiffFolderFormat(Format):
         return None
 
     def amend(self, path: Path, volume: Description) -> None:
-        write_whole(path / RECORD, json.dumps(volume.record(), indent=2).encode() + b"\n")
+        _write_record(path, volume)
+        one = dataclasses.replace(volume, shape=volume.stored_shape[-3:], time_points=0)
+        for number, name in enumerate(time_point_names(volume.time_points)):
+            (path / name).mkdir(exist_ok=True)
+            details = one.details | {"time_point": number}
+            _write_record(path / name, dataclasses.replace(one, details=details))
 
     def own_names(self, record: dict[str, Any] | None) -> set[str]:
-        names = [RECORD, *slice_names(record["first_slice"], record["shape"][0])] if record else []
-        return {RECORD + TEMPORARY, *names}
+        if not record:
+            return {RECORD + TEMPORARY}
+        names = {RECORD, RECORD + TEMPORARY, *_slice_paths(record)}
+        for folder in time_point_names(record.get("time_points", 0)):
+            names |= {folder, f"{folder}/{RECORD}", f"{folder}/{RECORD}{TEMPORARY}"}
+        return names
