@@ -35,6 +35,7 @@ _CLASSES = {
     "ScanKeywords": ("ArrayScanKeywords", _SCAN),
     "_ComputeKeywords": ("ArrayScanKeywords", _CENTER - {"angles"}),
     "CenterKeywords": ("_ComputeKeywords", _CENTER),
+    "ExportKeywords": ("CenterKeywords", set(options.specs(options.EXPORT_OPTIONS))),
     "FbpKeywords": ("_ComputeKeywords", _IMAGE - {"angles"}),
     "ImageKeywords": ("FbpKeywords", _IMAGE),
     "ReconstructKeywords": ("ImageKeywords", set(options.specs(options.ALL_GROUPS))),
@@ -52,6 +53,7 @@ def _accepted(parsed: object, spec: options.Spec) -> str:
         return f"Literal{list(spec.choices)} | None".replace("'", '"')
     text = re.sub(r"tuple\[(\w+).*\]", r"Sequence[\1]", text.removesuffix(" | None"))
     more = ["bool"] if spec.parse is options.parsing.automatic_switch else ["str"]
+    more = ["int", "str"] if spec.parse is options.parsing.windows else more
     more = ["Span"] if "[slice" in text else more
     kinds = [text.replace("slice", "Span"), *more * (text not in ("bool", "slice")), "None"]
     return " | ".join(dict.fromkeys(kinds))

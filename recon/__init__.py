@@ -8,11 +8,13 @@ from gdsbatch.toolkit import lazy_exports
 if TYPE_CHECKING:
     from recon.app.align import align
     from recon.app.api import find_center, reconstruct
+    from recon.app.exports import export
     from recon.app.fbp import fbp
     from recon.app.previews import preview
     from recon.app.projector import Projector
     from recon.app.tuning import tune
-    from recon.app.volumes import convert
+    from recon.app.viewer import view
+    from recon.app.volumes import convert, stitch
     from recon.prepare.steps import Step
     from recon.scans.scan import Scan, open_scan
     from recon.volumes.volume import Volume, open_volume
@@ -24,13 +26,16 @@ __all__ = [
     "Volume",
     "align",
     "convert",
+    "export",
     "fbp",
     "find_center",
     "open_scan",
     "open_volume",
     "preview",
     "reconstruct",
+    "stitch",
     "tune",
+    "view",
 ]
 
 __getattr__, __dir__ = lazy_exports(__name__), __all__.copy

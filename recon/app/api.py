@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Unpack
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import user_path
+from gdsbatch.toolkit import PendingOutput, lazy_module, user_path
 from recon.app.entry_points import ScanOrPath, entry_point, parse_keywords
 from recon.jobs.cluster import connected, open_for
+from recon.jobs.following import Follower
 from recon.jobs.resumable import ResumableRun
 from recon.pipeline.aligning import aligned
 from recon.pipeline.in_memory import reconstruct_in_memory
@@ -16,10 +18,14 @@ from recon.pipeline.result import Result
 from recon.prepare.center import locate_center
 from recon.prepare.center_search import CenterEstimate
 from recon.prepare.steps import Step
+from recon.scans.readers.bruker import CONNECTED, connected_scans
+from recon.scans.scan import Scan, open_scan
 from recon.settings.keywords import CenterKeywords, ReconstructKeywords
 from recon.settings.messages import Messages
-from recon.settings.options import ALL_GROUPS, CENTER_OPTIONS
+from recon.settings.options import ALL_GROUPS, CENTER_OPTIONS, SCAN_GROUPS, specs
 from recon.settings.signatures import takes_options
+
+_joining = lazy_module("recon.app.connected")
 
 
 @entry_point
@@ -65,7 +71,13 @@ def reconstruct(
         raise InputError("workers write their own slices, so they need an output path")
     if parsed.get("compress"):
         raise InputError("`compress=` needs an output named .zarr")
-    return reconstruct_in_memory(*open_request(scan, parsed, Messages(), steps))
+    messages = Messages()
+    follower = Follower(scan, parsed, may_hold=True) if parsed.get("follow") else None
+    request, context = open_request(
+        follower.wait(messages) if follower else scan, parsed, messages, steps
+    )
+    context = follower.serve(context, request.selection.scan) if follower else context
+    return reconstruct_in_memory(request, context)
 
 
 def reconstruct_to_disk(
@@ -78,8 +90,26 @@ def reconstruct_to_disk(
 ) -> Result:
     # Only a check, before any work. A `Path` would lose the final slash that asks for a folder.
     user_path(output, "the output")
+    is_path = isinstance(scan, str | os.PathLike)
+    if parts := is_path and connected_scans(user_path(scan, "the scan")):
+
+        def one(part: Path, volume: Path, own: dict[str, Any]) -> Result:
+            opened = open_scan(part, **{key: own[key] for key in own.keys() & specs(SCAN_GROUPS)})
+            opened._source.warnings[:] = [w for w in opened._source.warnings if CONNECTED not in w]
+            return reconstruct_to_disk(
+                Scan(opened._source, **opened._given), volume, own, messages, steps, client
+            )
+
+        return _joining.reconstruct_connected(parts, output, options, messages, one)
+    follower = Follower(scan, options, may_hold=not client) if options.get("follow") else None
+    if follower:
+        # A mistake in the output should not come to light only when the scan has ended.
+        whole = {name: options.get(name, False) for name in ("overwrite", "compress")}
+        PendingOutput(output, **whole).check_replaceable()
     with connected(options, client) as offered:
+        scan = follower.wait(messages) if follower else scan
         request, context, workers = open_for(offered, scan, options, messages, steps)
+        context = follower.serve(context, request.selection.scan) if follower else context
         run = ResumableRun(request, context, output, workers)
         return run.finish(run.compute())
 

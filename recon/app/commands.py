@@ -6,18 +6,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gdsbatch import InputError
 from gdsbatch.toolkit import as_flags, console, lazy_module, user_path
 from recon.app.api import estimate_center, reconstruct_to_disk
 from recon.scans.scan import open_scan
+from recon.settings.config import record_as_toml
 from recon.settings.messages import Messages, with_flags
+from recon.volumes.describing import describe
+from recon.volumes.volume import StoredVolume, is_volume
 
 # These bring in Pillow, which `recon run` should not wait for.
 if TYPE_CHECKING:
-    from recon.app import previews
-    from recon.jobs.batch import lists, runner
+    from recon.app import exports, previews, volumes
+    from recon.jobs.batch import lists, runner, watching
 else:
     previews = lazy_module("recon.app.previews")
     lists, runner = lazy_module("recon.jobs.batch.lists"), lazy_module("recon.jobs.batch.runner")
+    exports, volumes = lazy_module("recon.app.exports"), lazy_module("recon.app.volumes")
+    watching = lazy_module("recon.jobs.batch.watching")
 
 
 def _print_json(facts: dict[str, Any]) -> None:
@@ -43,21 +49,50 @@ def batch(
     suffix: str,
     options: dict[str, Any],
     as_json: bool,
+    share: str | None,
+    is_watching: bool,
 ) -> None:
-    folder, items = user_path(folder, "the output"), lists.entries_named(scans)
-    if listed:
-        items += lists.read_list(user_path(listed, "the list"))
-    jobs = runner.Batch(items, folder, suffix, options, lambda line: print(line, file=sys.stderr))
-    jobs.run()
+    folder, options = user_path(folder, "the output"), dict(options)
+    if options.get("follow"):
+        raise InputError("`follow=True` is for one scan; a batch takes --watch")
+    items = lists.read_list(user_path(listed, "the list")) if listed else []
+    waiting = {"idle": options.pop("idle", None)} if is_watching else {}
+    jobs = runner.Batch(folder, suffix, options, lambda line: print(line, file=sys.stderr), share)
+    if is_watching and (scans or items):
+        jobs.watch(watching.watch(scans, items, folder, options, **waiting))
+    else:
+        jobs.run(lists.entries_named(scans) + items)
     _report(jobs.report(), jobs.table(), options, as_json)
     jobs.raise_if_failed()
 
 
+def export(
+    scan: str, output: str, stage: str | None, order: str, options: dict[str, Any], as_json: bool
+) -> None:
+    result = exports.export_to_disk(scan, output, stage, order, options, Messages(console.warn))
+    _report(result.as_json(), result.summary(), options, as_json)
+
+
+def convert(volume: str, output: str, options: dict[str, Any], as_json: bool) -> None:
+    source = StoredVolume.at(volume, options.get("dataset"))
+    result = volumes.convert_volume(source, output, options, Messages(console.warn))
+    _report(result.as_json(), result.summary(), options, as_json)
+
+
+def stitch(
+    sources: Sequence[str], output: str, overlap: str, options: dict[str, Any], as_json: bool
+) -> None:
+    result = volumes.stitch_parsed(sources, output, overlap, options, Messages(console.warn))
+    _report(result.as_json(), result.summary(), options, as_json)
+
+
 def preview(
-    scan: str, output: Path, sweep: str | None, options: dict[str, Any], as_json: bool
+    scan: str, output: Path, sweep: Sequence[str], show: str, options: dict[str, Any], as_json: bool
 ) -> None:
     messages = Messages(console.warn)
-    made = previews.make_preview(scan, output, sweep, options, messages, keeps_images=False)
+    made = previews.make_preview(
+        scan, output, sweep or None, show, options, messages, keeps_images=False
+    )
     if as_json:
         facts = {key: getattr(made, key) for key in ("labels", "center", "bytes_read", "warnings")}
         _print_json({"output": str(output), **facts})
@@ -65,8 +100,15 @@ def preview(
         print(f"{output}: {len(made.labels)} images, from {made.labels[0]} to {made.labels[-1]}")
 
 
-def info(scan: str, options: dict[str, Any], origins: dict[str, str], as_json: bool) -> None:
+def info(
+    scan: str, options: dict[str, Any], origins: dict[str, str], as_json: bool, as_toml: bool
+) -> None:
     """`origins` names the settings file for each flag whose value came from there."""
+    if is_volume(scan):
+        _volume_info(StoredVolume.at(scan, options.get("dataset")), as_json, as_toml)
+        return
+    if as_toml:
+        raise InputError(f"--toml prints the settings of a volume, and {scan} is none of ours")
     opened = open_scan(scan, **options)
     said, facts = opened._messages, opened._facts()
 
@@ -85,6 +127,18 @@ def info(scan: str, options: dict[str, Any], origins: dict[str, str], as_json: b
         print(f"{name:<22}{value:<20}{shown(origin)}".rstrip())
     for note in said.notes:
         print(f"note: {as_flags(note)}")
+
+
+def _volume_info(volume: StoredVolume, as_json: bool, as_toml: bool) -> None:
+    if as_toml:
+        print(record_as_toml(volume.record, volume.path), end="")
+    elif as_json:
+        _print_json(volume.record | {"shape": volume.shape, "dtype": volume.dtype.name})
+    else:
+        for name, text in describe(volume.record, volume.shape, volume.dtype):
+            print(f"{name:<22}{text}")
+        for warning in volume.record.get("warnings", ()):
+            print(f"warning: {as_flags(warning)}")
 
 
 def center(scan: str, options: dict[str, Any], as_json: bool) -> None:

@@ -8,7 +8,8 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
-from gdsbatch.toolkit import console, notebook_traceback
+from gdsbatch.toolkit import console, notebook_traceback, user_path
+from recon.scans.readers.export import settled_options
 from recon.scans.scan import Scan
 from recon.settings.config import parse_options
 
@@ -47,4 +48,14 @@ def parse_keywords(
     """Parse a call's options. Its scan and steps may bring what its settings file cannot hold."""
     brought = [*scan._given] if isinstance(scan, Scan) else []
     has_steps = not isinstance(steps, list | tuple) or len(steps) > 0
-    return parse_options(options, groups, brought + ["steps"] * has_steps)
+    return parse_options(
+        options, groups, brought + ["steps"] * has_steps, lambda: settled_for(scan)
+    )
+
+
+def settled_for(scan: object) -> set[str]:
+    """The options whose work an exported scan records as done."""
+    if isinstance(scan, Scan):
+        return scan._source.exported.settled if scan._source.exported else set()
+    is_path = isinstance(scan, str | os.PathLike)
+    return settled_options(user_path(scan, "the scan")) if is_path else set()

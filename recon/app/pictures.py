@@ -26,8 +26,13 @@ class SheetLayout(NamedTuple):
     side: int
 
     @classmethod
-    def for_images(cls, count: int) -> "SheetLayout":
-        """About 1000 pixels wide at most. A notebook would shrink a wider sheet, text and all."""
+    def for_images(cls, count: int, columns: int = 0) -> "SheetLayout":
+        """About 1000 pixels wide at most. A notebook would shrink a wider sheet, text and all.
+
+        Only a grid of many `columns` is wider.
+        """
+        if columns:
+            return cls(columns, 240 if columns <= 2 else 160)
         return cls(1, 320) if count == 1 else cls(2, 240) if count <= 12 else cls(3, 160)
 
 
@@ -85,9 +90,15 @@ def tile_of(image: Array, label: str, middle: tuple[float, float], layout: Sheet
     return Tile(label, shrink(image, layout.side * 3 // 2), detail, (top, left), image.shape)
 
 
-def contact_sheet(tiles: Sequence[Tile], layout: SheetLayout, title: str, units: str) -> bytes:
+def contact_sheet(
+    tiles: Sequence[Tile],
+    layout: SheetLayout,
+    title: str,
+    units: str,
+    window: tuple[float, float] | None = None,
+) -> bytes:
     """A PNG. All tiles have one grey scale, so that they can be compared."""
-    low, high = grey_window([tile.overview for tile in tiles])
+    low, high = window or grey_window([tile.overview for tile in tiles])
     across, side = layout
     width, height = 2 * side + 2 * _GAP, side + _LINE + _GAP
     rows = math.ceil(len(tiles) / across)

@@ -5,20 +5,22 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
+from gdsbatch import InputError
 from gdsbatch.toolkit import Array
 from recon.app.entry_points import ScanOrPath
 from recon.pipeline.aligning import aligned
 from recon.pipeline.checks import check_finished
+from recon.pipeline.exporting import ExportJob, planes_on_device
 from recon.pipeline.job import Job
 from recon.pipeline.request import JobRequest, open_request
 from recon.pipeline.resolving import automatic_center, resolve
 from recon.pipeline.streaming import to_device_array
 from recon.prepare.damage import DamageLog
 from recon.prepare.steps import Step
-from recon.scans.loading import CachingLoader
+from recon.scans.loading import CachingLoader, FrameLoader
 from recon.scans.selection import select
 from recon.settings.messages import Messages
-from recon.settings.options import SCAN_GROUPS, overridden, specs
+from recon.settings.options import ITERATING, SCAN_GROUPS, overridden, specs
 
 _Result = TypeVar("_Result")
 
@@ -100,6 +102,36 @@ class Previewer:
         job = resolve(request, self.context, center, found=self.request.found)
         first = min(int(place * len(job.slices)), len(job.slices) - 1)
         return Trial(job.for_slices(job.slices[first : first + 1]), changes)
+
+    def raw_trial(self, show: str, place: float, changes: Mapping[str, Any]) -> Trial:
+        """As `trial`, for the view, sinogram or flat that a slice is made from."""
+        options = overridden(self._options, changes) | {"algorithm": "auto"}
+        options = {name: options[name] for name in options if name not in ITERATING}
+        selection = select(self.request.selection.scan, options, self.context.messages)
+        request = JobRequest.of(selection, self.request.steps)
+        # Only these corrections need to know the axis.
+        needs_axis = options.get("rings", "none") != "none" or "beam_hardening" in options
+        middle = request.trajectory.center or selection.columns[len(selection.columns) // 2]
+        center = request.options.center or (self.center if needs_axis else middle)
+        job = resolve(request, self.context, center, found=self.request.found)
+        order = "rows" if show == "sinogram" else "views"
+        views = ExportJob.of(job, self.context.device, "attenuation", order)
+        first = min(int(place * len(views.slices)), len(views.slices) - 1)
+        return Trial(views.for_slices(views.slices[first : first + 1]), changes)
+
+    def raw_image_of(self, trial: Trial, show: str) -> Array:
+        """The cache of rows is passed by, since it would read every view for the sake of one."""
+        job, cached = cast(ExportJob, trial.job), self._loader
+        loader = FrameLoader(cached.device, cached.engine, cached.limit)
+        context = replace(self.context, loader=loader, damage=DamageLog())
+        try:
+            if show != "flat":
+                return planes_on_device(job, context)[0]
+            if not (calibration := job.calibrated(context).calibration):
+                raise InputError("this scan is already corrected, so it has no flat to show")
+            return context.device.xp.nan_to_num(calibration.gains.mean(axis=0))
+        finally:
+            cached.counts += loader.counts
 
     def read_ahead(self, trials: Sequence[Trial]) -> None:
         """Read all their rows in one pass, so that a compressed scan is decoded only once."""

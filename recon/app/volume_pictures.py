@@ -77,10 +77,17 @@ def _histogram(
     picture, floor = Image.new("L", (_SIDE, height), 32), height - _LINE - 14
     draw, middles = ImageDraw.Draw(picture), (edges[1:] + edges[:-1]) / 2
     heights = floor * np.log1p(counts) / max(np.log1p(counts.max()), 1)
-    for number in np.flatnonzero(counts):
-        bar = number * _SIDE // bins, floor - heights[number], (number + 1) * _SIDE // bins - 1, floor
+    for number in np.flatnonzero(counts).tolist():
+        bar = (
+            number * _SIDE // bins,
+            floor - heights[number],
+            (number + 1) * _SIDE // bins - 1,
+            floor,
+        )
         draw.rectangle(bar, 200 if window[0] <= middles[number] <= window[1] else 100)
-    picture.paste(grey_picture(np.linspace([low] * 10, [high] * 10, _SIDE).T, *window), (0, floor + 3))
+    picture.paste(
+        grey_picture(np.linspace([low] * 10, [high] * 10, _SIDE).T, *window), (0, floor + 3)
+    )
     for at, anchor in ((0, "ld"), (0.5, "md"), (1, "rd")):
         draw.text((at * _SIDE, height), f"{low + at * (high - low):.4g}", 190, font, anchor)
     return picture

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+from gdsbatch import InputError
 from recon.app.entry_points import entry_point
+from recon.settings import parsing
 from recon.settings.config import parse_options
 from recon.settings.keywords import Span
 from recon.settings.messages import Messages
 from recon.volumes.converting import CONVERT_OPTIONS, convert_volume
+from recon.volumes.stitching import STITCH_OPTIONS, Stitched, stitch_volumes
 from recon.volumes.volume import StoredVolume, VolumeOrPath
 from recon.volumes.writing import Written
 
@@ -71,3 +74,72 @@ def convert(
     options = parse_options(given, CONVERT_OPTIONS)
     source = StoredVolume.at(volume, options.get("dataset"))
     return convert_volume(source, output, options, Messages())
+
+
+@entry_point
+def stitch(
+    volumes: Sequence[VolumeOrPath],
+    output: str | os.PathLike[str],
+    *,
+    overlap: int | Sequence[int] | str = "auto",
+    dtype: Literal["float32", "float16", "uint16", "uint8"] | None = None,
+    output_range: Sequence[float] | str | None = None,
+    compress: bool = False,
+    dataset: str | None = None,
+    overwrite: bool = False,
+    strict: bool = False,
+    quiet: bool = False,
+    verbose: bool = False,
+    device: str = "auto",
+    engine: str = "auto",
+    memory_limit: int | str | None = None,
+) -> Stitched:
+    """Join volumes that were scanned at several heights. Those that do not match are refused.
+
+    Parameters
+    ----------
+    volumes
+        Each a `Volume` or the path of one, from the top down.
+    output
+        A `.h5`, `.tif`, `.zarr` or `.npy`, or a folder for TIFF slices.
+    overlap
+        The slices that neighbours share: "auto", one number, or one for each pair.
+    dtype, output_range, compress, dataset
+        As for `convert`.
+    overwrite, strict, quiet, verbose, device, engine, memory_limit
+        As for `reconstruct`.
+
+    Returns
+    -------
+    Stitched
+        What was done, with the `overlaps` and the sideways `shifts`.
+
+    Examples
+    --------
+    >>> recon.stitch(["top.h5", "middle.h5", "bottom.h5"], "whole.zarr").overlaps
+    [212, 209]
+    """
+    given = {name: value for name, value in locals().items() if name in STITCH_OPTIONS}
+    return stitch_parsed(volumes, output, overlap, parse_options(given, STITCH_OPTIONS), Messages())
+
+
+def stitch_parsed(
+    volumes: Sequence[VolumeOrPath],
+    output: str | os.PathLike[str],
+    overlap: Any,
+    options: dict[str, Any],
+    messages: Messages,
+) -> Stitched:
+    if not isinstance(volumes, list | tuple):
+        raise InputError("stitching takes a list of volumes, the top one first")
+    parse, pairs = parsing.or_none_for_auto(parsing.count(1 << 30, 0)), max(len(volumes) - 1, 1)
+    try:
+        overlaps = [parse(each) for each in parsing.listed(overlap)]
+    except ValueError:
+        overlaps = []
+    if len(overlaps) not in (1, pairs):
+        raise InputError(
+            f"`overlap=` must be auto, a number of slices, or {pairs} of those, not {overlap!r}"
+        )
+    sources = [StoredVolume.at(each, options.get("dataset")) for each in volumes]
+    return stitch_volumes(sources, output, overlaps * (pairs // len(overlaps)), options, messages)

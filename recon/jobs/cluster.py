@@ -42,13 +42,11 @@ from recon.algorithms.solvers.choice import SOLVERS
 from recon.jobs.checkpoints import save_progress
 from recon.pipeline.checks import check_route
 from recon.pipeline.context import Context
+from recon.pipeline.dispatch import job_of, plan_of, run_to
 from recon.pipeline.job import Job
-from recon.pipeline.planner import plan_job
 from recon.pipeline.progress import Advance, no_progress
 from recon.pipeline.request import JobRequest, open_request
-from recon.pipeline.resolving import resolve
 from recon.pipeline.result import result_of
-from recon.pipeline.streaming import run_to
 from recon.prepare.calibration import UsableFrames
 from recon.prepare.damage import Tallies
 from recon.prepare.steps import Step
@@ -122,7 +120,7 @@ def _run_task(shared: _SharedJob, slices: range) -> _TaskResult | Error:
 
 def _reconstruct(shared: _SharedJob, slices: range) -> _TaskResult:
     request, messages = shared.request, Messages(show=None)
-    options, first, path = request.options, request.slices.start, shared.places.paths[0]
+    options, path = request.options, shared.places.paths[0]
     placement = shared.placements.get(distributed.get_worker().name)
     if placement:
         os.sched_setaffinity(0, placement.cores)
@@ -133,9 +131,9 @@ def _reconstruct(shared: _SharedJob, slices: range) -> _TaskResult:
     context = Context(FrameLoader(device, options.engine, limit), messages)
     with device.computing():
         check_route(request, context, path)
-        whole = resolve(request, context, shared.center, shared.span)
+        whole = job_of(request, context, shared.center, shared.span)
         job = replace(whole, usable=shared.usable).for_slices(slices)
-        plan = plan_job(
+        plan = plan_of(
             job,
             context,
             [slices],
@@ -143,6 +141,7 @@ def _reconstruct(shared: _SharedJob, slices: range) -> _TaskResult:
             bool(shared.places.coarser),
             scratch=shared.permit.path.parent,
         )
+        first = whole.slices.start
         share = Share(range(slices.start - first, slices.stop - first), shared.permit)
         writer = attach(shared.places, device, options.engine, plan.write_staging, share)
 
@@ -240,6 +239,9 @@ class Workers:
         return present, max(present, len(getattr(self.client.cluster, "plan", ())), 2)
 
     def _task_size(self, job: Job, context: Context, total: int, workers: int) -> int:
+        if job.time_points >= workers:
+            # Whole time points, and enough of them that few views are read by two tasks.
+            return math.ceil(job.time_points / (3 * workers)) * len(job.request.slices)
         # Where neighbouring tasks read some of the same rows, they are fewer and larger.
         each, largest = (8, 2048 * MIB) if job.geometry.slices_are_rows else (3, 8192 * MIB)
         size = min(total / (workers * each), largest / 4 / math.prod(job.shape[1:]))

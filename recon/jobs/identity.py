@@ -56,6 +56,7 @@ def identity(request: JobRequest) -> dict[str, Any]:
         "the input's darks": _frames(selection.darks),
     }
     parts |= {f"the {name}": _numbers(values) for name, values in request.tables.items()}
+    parts |= {"the export": " by ".join(request.export)} if request.export else {}
     parts |= {f"step {number}": _step(step) for number, step in enumerate(request.steps)}
     if revisions := selection.scan._revisions | revisions_of(selection):
         parts[_REVISIONS] = revisions

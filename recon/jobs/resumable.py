@@ -11,24 +11,24 @@ from gdsbatch.toolkit import Array, Description, Journal, PendingOutput, SliceMa
 from recon.jobs.checkpoints import CheckpointingWriter, save_progress
 from recon.jobs.cluster import Workers, is_from_storage
 from recon.jobs.identity import Differences, differences, identity
+from recon.jobs.recording import description_of
 from recon.jobs.step_state import doubt_about, state_of
 from recon.pipeline.checks import InputChangedError, check_finished, check_route
 from recon.pipeline.context import Context
+from recon.pipeline.dispatch import JobPlan, job_of, plan_of, run_to
 from recon.pipeline.iterative.state import Checkpoint
 from recon.pipeline.job import Job
-from recon.pipeline.planner import AnyPlan, plan_job
 from recon.pipeline.progress import progress
 from recon.pipeline.request import JobRequest
-from recon.pipeline.resolving import resolve
-from recon.pipeline.result import Result, result_of, solver_facts
-from recon.pipeline.streaming import run_to
+from recon.pipeline.result import Result, result_of
+from recon.settings.records import now
 
 
 class Computed(NamedTuple):
     """A job whose last slices may still be on their way to the disk."""
 
     job: Job
-    plan: AnyPlan | None
+    plan: JobPlan | None
     # Attributes for the result.
     facts: dict[str, Any]
     # False for a dry run, and if an earlier run was stopped just after publishing.
@@ -39,7 +39,7 @@ class ResumableRun:
     """Call `compute`, and pass what it returns to `finish`, in any thread.
 
     With `workers`, they compute and write the slices. Otherwise `watch(first, slices)` is shown
-    them on their way to the disk.
+    them on their way to the disk. `suffix` is as for `PendingOutput`.
     """
 
     def __init__(
@@ -49,11 +49,16 @@ class ResumableRun:
         path: str | os.PathLike[str],
         workers: Workers | None = None,
         watch: Callable[[int, Array], None] | None = None,
+        suffix: str | None = None,
     ) -> None:
         self.request, self.context, self._workers = request, context, workers
         options, inputs = request.options, [file.path for file in request.selection.files]
         self.output = PendingOutput(
-            path, overwrite=options.overwrite, compress=options.compress, inputs=inputs
+            path,
+            overwrite=options.overwrite,
+            compress=options.compress,
+            inputs=inputs,
+            suffix=suffix,
         )
         self._identity = identity(request)
         self._step_states = [state_of(step) for step in request.steps]
@@ -62,7 +67,7 @@ class ResumableRun:
         self._watch = watch
         self._writer: CheckpointingWriter | None = None
         self._checkpoint: Checkpoint | None = None
-        self._has_created_partial = False
+        self._slices, self._has_created_partial = len(request.slices), False
 
     def differences_from_output(self) -> Differences | None:
         """How the published output's job differs from this one; None if there is no such output."""
@@ -81,7 +86,7 @@ class ResumableRun:
             self._place_checkpoint(is_resumed)
             is_published = is_resumed and self._is_published(self._journal)
             if not is_published:
-                is_part = len(request.slices) < request.all_slices
+                is_part = len(request.slices) < request.all_slices and not request.export
                 output.check_replaceable(request.slices if is_part else None)
             if not self._workers:
                 check_route(request, context, output.path)
@@ -166,7 +171,8 @@ class ResumableRun:
         state, warnings = self._journal.state, self.context.messages.warnings
         before = len(warnings)
         chosen = map(state.get, ("center", "output_range", "alignment"))
-        job = resolve(self.request, self.context, *chosen)
+        job = job_of(self.request, self.context, *chosen)
+        self._slices = len(job.slices)
         state["alignment"] = job.request.found
         state |= {"center": job.center, "output_range": job.encoding.span}
         # A resumed run does not make these choices again, but must repeat their warnings.
@@ -187,7 +193,7 @@ class ResumableRun:
         facts = {"slices_resumed": journal.slices_done}
         missing = [job.slices[span.start : span.stop] for span in journal.missing(len(job.slices))]
         if missing and (is_dry or not self._workers):
-            plan = plan_job(
+            plan = plan_of(
                 job,
                 self.context,
                 missing,
@@ -207,7 +213,7 @@ class ResumableRun:
         return self.output.create(volume)
 
     def _write(
-        self, job: Job, plan: AnyPlan | None, places: SliceMap, missing: list[range]
+        self, job: Job, plan: JobPlan | None, places: SliceMap, missing: list[range]
     ) -> dict[str, Any]:
         context, journal = self.context, self._journal
         with progress(len(job.slices), job.request.options.quiet, journal.slices_done) as advance:
@@ -242,11 +248,10 @@ class ResumableRun:
                 check_finished(job, context)
             self._remove_checkpoint()
             if must_publish:
-                amended = (
-                    self._description(job)
-                    if context.damage.total("clipped") or job.problem
-                    else None
+                has_news = (
+                    context.messages.warnings or context.damage.total("clipped") or job.problem
                 )
+                amended = self._description(job, is_final=True) if has_news else None
                 with context.phase("writing"):
                     output.publish(amended)
             elif not is_dry:
@@ -303,28 +308,18 @@ class ResumableRun:
                 "and running a job again continues it"
             )
         again = "again without `restart=True`" if self.request.options.restart else "again"
-        kept = [f"{done} of the {len(self.request.slices)} slices"] * bool(done)
+        kept = [f"{done} of the {self._slices} slices"] * bool(done)
         kept += [f"{self._saved_iterations} iterations"] * bool(self._saved_iterations)
         return (
             f"The finished work is kept: {' and '.join(kept)} of {path}. "
             f"Run the job {again} to continue"
         )
 
-    def _description(self, job: Job) -> Description:
-        details = {
+    def _description(self, job: Job, is_final: bool = False) -> Description:
+        facts = {
             "id": self._journal.id,
-            "source": job.request.selection.name,
-            "options": job.request.options.record(),
             "job": self._identity,
-            "center": job.center,
-            "algorithm": job.algorithm_name(self.context.device).removesuffix("-half"),
-            **solver_facts(job, self.context),
-            "origin": list(job.origin),
-            "voxel_size": job.voxel_size,
-            "units": job.request.units,
-            "output_range": job.encoding.span and list(job.encoding.span),
-            "clipped_fraction": job.clipped_fraction(self.context.damage),
+            "date": self._journal.state.setdefault("date", now()),
+            "warnings": [*self.context.messages.warnings] * is_final,
         }
-        return Description(
-            job.shape, job.encoding.dtype, first_slice=job.slices.start, details=details
-        )
+        return description_of(job, self.request, self.context, self.output.path, facts)

@@ -66,8 +66,10 @@ class Thumbnail:
                 raise
 
     def _read(self, volume: Path, device: Device) -> np.ndarray:
-        alone = volume / slice_names(self._slices[self._middle], 1)[0]
+        """Of a series, it is the first time point's."""
+        folder = min(volume.glob("time_*"), default=volume)
+        alone = folder / slice_names(self._slices[self._middle], 1)[0]
         with gdsbatch.open(
             alone if alone.exists() else volume, device=str(device), engine="posix"
         ) as array:
-            return to_numpy(array[self._middle] if array.ndim == 3 else array[...])
+            return to_numpy(array[(0, self._middle)[4 - array.ndim :] or ...])

@@ -43,7 +43,10 @@ def aligned(
     # As plain numbers, they can be kept in a journal.
     found = {name: np.asarray(value).tolist() for name, value in found.items()}
     if found:
-        request = JobRequest.of(with_values(request.selection, found), request.steps)
+        export = request.export
+        request = replace(
+            JobRequest.of(with_values(request.selection, found), request.steps), export=export
+        )
     return replace(request, found=found)
 
 
@@ -59,6 +62,8 @@ def with_values(selection: ScanSelection, found: Mapping[str, Any]) -> ScanSelec
         for name, value in found.items()
         if given.get(name) is None or isinstance(given[name], Automatic)
     }
+    if "beam_hardening" in values:
+        values["beam_hardening"] = tuple(found["beam_hardening"])
     if values.get("reverse_angles") and not selection.options.reverse_angles:
         selection = turned_back(selection)
     return replace(selection, options=replace(selection.options, **values))

@@ -123,8 +123,8 @@ def _hand_over(
     deliver: Deliver, volume: Field, job: Job, plan: SolverPlan, task: Task, context: Context
 ) -> None:
     assert job.problem
-    start, is_masked = task.part.slices.start - job.problem.lead, job.request.options.circle_mask
-    mask = context.device.put(job.geometry.grid.circle_mask()) if is_masked else None
+    start, mask = task.part.slices.start - job.problem.lead, job.circle_mask
+    mask = None if mask is None else context.device.put(mask)
     for slab in (slab for span in task.spans for slab in cut(span, plan.tiling.thin_slab)):
         values = job.problem.cropped(volume[slab.start - start : slab.stop - start]).copy()
         if mask is not None:

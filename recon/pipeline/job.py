@@ -14,10 +14,12 @@ from recon.pipeline.context import Context
 from recon.pipeline.encoding import Encoding
 from recon.pipeline.iterative.problem import Problem
 from recon.pipeline.request import JobRequest
+from recon.pipeline.volume_geometry import build_geometry
 from recon.prepare.calibration import UsableFrames
 from recon.prepare.damage import DamageLog
 from recon.prepare.preparation import Preparation
 from recon.prepare.unshifted import Unshifted
+from recon.settings.messages import Messages
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,20 @@ class Job:
         return len(self.slices), *self.geometry.grid.slice_shape
 
     @property
+    def time_points(self) -> int:
+        """How many volumes the slices make up, or 0 if it is not a series."""
+        return 0
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        times = (self.time_points, len(self.request.slices))
+        return (*times, *self.shape[1:]) if self.time_points else self.shape
+
+    @property
+    def circle_mask(self) -> np.ndarray | None:
+        return self.geometry.grid.circle_mask() if self.request.options.circle_mask else None
+
+    @property
     def voxel_size(self) -> float | None:
         """In millimetres, if the pixel size is known."""
         return self.request.selection.pixel and self.geometry.grid.voxel * self.geometry.pixel
@@ -51,7 +67,7 @@ class Job:
     def origin(self) -> tuple[float, float, float]:
         """The z, y and x of the first voxel's centre, in the volume's unit of length."""
         geometry, (ys, xs) = self.geometry, self.geometry.grid.region
-        first = geometry.grid.placement @ (xs.start, ys.start, self.slices.start, 1)
+        first = geometry.grid.placement @ (xs.start, ys.start, self.request.slices.start, 1)
         x, y, z, _ = (first * geometry.pixel).tolist()
         return z if geometry.rows > 1 else 0.0, y, x
 
@@ -61,10 +77,10 @@ class Job:
     def clipped_fraction(self, damage: DamageLog) -> float:
         return damage.total("clipped") / math.prod(self.shape)
 
-    def needs(self, slices: range) -> Needed:
+    def needs(self, slices: range, among: range | None = None) -> Needed:
         """The views and the binned rows that these slices are made from."""
         if not self.problem:
-            return self.geometry.needs(slices)
+            return self.geometry.needs(slices, among)
         _, views, rows = self.problem.part(slices)
         return Needed(views, self.problem.measured_rows(rows))
 
@@ -105,3 +121,12 @@ class Job:
         with context.device.nvtx_range("averaging flats"):
             preparation.calibrate(rows, context.loader, context.messages, self.usable)
         return preparation
+
+
+def plain_job(request: JobRequest, center: float, messages: Messages) -> Job:
+    """The job with this centre, before any range is sampled or any problem is set up."""
+    geometry = build_geometry(
+        request.selection, request.trajectory, request.extent, center, messages
+    )
+    encoding = Encoding(np.dtype(request.options.dtype), request.options.output_range)
+    return Job(request, center, *geometry.levelled(), encoding)

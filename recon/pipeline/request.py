@@ -6,7 +6,7 @@ Whatever accumulates on the way, such as warnings and timings, is in its `Contex
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,13 @@ from recon.settings.messages import Messages
 from recon.settings.options import Options
 
 
+class Export(NamedTuple):
+    """Asks for the corrected views themselves: what their values are, and their outer axis."""
+
+    stage: str
+    order: str
+
+
 @dataclass(frozen=True)
 class JobRequest:
     selection: ScanSelection
@@ -33,6 +40,7 @@ class JobRequest:
     slices: range
     # The options that were found from the views; None until `aligned` has looked for them.
     found: Mapping[str, Any] | None = None
+    export: Export | None = None
 
     @classmethod
     def of(cls, selection: ScanSelection, steps: Sequence[Step]) -> "JobRequest":
@@ -45,6 +53,11 @@ class JobRequest:
             selection = replace(selection, angles=orbit.angles, source=orbit.source, pixel=pixel)
         extent = extent_of(selection, trajectory)
         return cls(selection, tuple(steps), trajectory, extent, choose_slices(selection, extent))
+
+    def with_found(self, other: "JobRequest") -> "JobRequest":
+        """With the hardening that was found for some of its views."""
+        options = replace(self.options, beam_hardening=other.options.beam_hardening)
+        return replace(self, selection=replace(self.selection, options=options), found=other.found)
 
     @property
     def all_slices(self) -> int:
@@ -61,6 +74,8 @@ class JobRequest:
 
     @property
     def units(self) -> str:
+        if self.export:
+            return self.export.stage
         return "1/mm" if self.selection.pixel else "1/pixel"
 
 

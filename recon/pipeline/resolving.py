@@ -6,24 +6,23 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from gdsbatch import InputError, to_numpy
 from recon.algorithms.solvers.choice import SOLVERS
-from recon.pipeline.aligning import aligned
+from recon.pipeline.aligning import aligned, with_values
 from recon.pipeline.context import Context
 from recon.pipeline.encoding import Encoding, span_of
 from recon.pipeline.footprint import Footprint
+from recon.pipeline.hardening import found_hardening
 from recon.pipeline.iterative.problem import notes_on, problem_of
-from recon.pipeline.job import Job
+from recon.pipeline.job import Job, plain_job
 from recon.pipeline.planner import refusal_for_memory
 from recon.pipeline.request import JobRequest
 from recon.pipeline.streaming import to_device_array
-from recon.pipeline.volume_geometry import build_geometry
 from recon.prepare.alignment.quick_check import check_views
 from recon.prepare.center import check_assumed_sense, limit_to_search, locate_center
 from recon.prepare.survey import Survey, survey_scan
 from recon.settings.messages import Messages
+from recon.settings.parsing import Automatic
 
 _log = logging.getLogger(__name__)
 
@@ -37,9 +36,13 @@ def resolve(
     center: float | None = None,
     span: Sequence[float] | None = None,
     found: Mapping[str, Any] | None = None,
+    is_first: bool = False,
 ) -> Job:
-    """`center`, `span` and `found` are an earlier run's choices, which are then not made again."""
-    is_first = center is None and found is None and request.found is None
+    """`center`, `span` and `found` are an earlier run's choices, which are then not made again.
+
+    `is_first` has the views checked even though the request is already aligned.
+    """
+    is_first |= center is None and found is None and request.found is None
     request = aligned(request, context, found)
     options = request.options
     if center is None and options.center is not None:
@@ -47,7 +50,11 @@ def resolve(
         check_assumed_sense(request.selection, center, context.loader, context.messages)
     elif center is None:
         center = automatic_center(request, context)
-    job = _job(request, center, context.messages)
+    if isinstance(options.beam_hardening, Automatic):
+        values = {"beam_hardening": list(found_hardening(request, center, context))}
+        selection = with_values(request.selection, values)
+        request = replace(request, selection=selection, found={**(request.found or {}), **values})
+    job = plain_job(request, center, context.messages)
     if is_first:
         check_views(request.selection, center, context.loader, context.messages)
     if options.iterates:
@@ -71,20 +78,12 @@ def automatic_center(request: JobRequest, context: Context) -> float:
         # An axis at the detector's edge takes the most memory, where it is possible at all.
         quiet, columns = Messages(show=None), selection.columns
         try:
-            job = _job(request, columns.start, quiet)
+            job = plain_job(request, columns.start, quiet)
         except InputError:
-            job = _job(request, columns[len(columns) // 2], quiet)
+            job = plain_job(request, columns[len(columns) // 2], quiet)
         raise _refusal(job, context, needed) from None
     device.trim()
     return center
-
-
-def _job(request: JobRequest, center: float, messages: Messages) -> Job:
-    geometry = build_geometry(
-        request.selection, request.trajectory, request.extent, center, messages
-    )
-    encoding = Encoding(np.dtype(request.options.dtype), request.options.output_range)
-    return Job(request, center, *geometry.levelled(), encoding)
 
 
 def _with_problem(job: Job, context: Context) -> Job:

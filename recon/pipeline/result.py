@@ -9,9 +9,9 @@ import numpy as np
 from gdsbatch.toolkit import format_size, html_table
 from recon.pipeline.checks import routes
 from recon.pipeline.context import Context
+from recon.pipeline.dispatch import JobPlan
 from recon.pipeline.iterative.residuals import residuals_of
 from recon.pipeline.job import Job
-from recon.pipeline.planner import AnyPlan
 from recon.pipeline.progress import duration
 
 
@@ -21,7 +21,7 @@ class Result:
 
     output: str | None
     center: float
-    shape: tuple[int, int, int]
+    shape: tuple[int, ...]
     dtype: str
     units: str
     voxel_size: float | None
@@ -114,7 +114,8 @@ class Result:
             values = f"{self.dtype}, for {low:.4g} to {high:.4g} ({self.units})"
         return {
             "output": self.output or "in memory, as result.volume",
-            "shape": "{} slices of {} x {} voxels".format(*self.shape),
+            "shape": "{} time points of ".format(*self.shape) * (len(self.shape) > 3)
+            + "{} slices of {} x {} voxels".format(*self.shape[-3:]),
             "voxel size": _length(self.voxel_size) if self.voxel_size else None,
             "values": values,
             "clipped": f"{100 * self.clipped_fraction:.2g}%" if self.clipped_fraction else None,
@@ -151,14 +152,15 @@ def _length(millimetres: float) -> str:
 
 def solver_facts(job: Job, context: Context) -> dict[str, Any]:
     """The values of `iterations=` and `regularization=` that give the same volume again."""
-    if not job.problem:
+    # Each time point of a series has its own.
+    if not job.problem or job.time_points:
         return {}
     iterations = len(residuals_of(context.damage)) or job.request.options.iterations
     return {"iterations": iterations, "regularization": job.problem.regularization}
 
 
 def result_of(
-    job: Job, plan: AnyPlan | None, context: Context, output: Path | None = None, **others: Any
+    job: Job, plan: JobPlan | None, context: Context, output: Path | None = None, **others: Any
 ) -> Result:
     """`others` replace attributes, with what only the caller knows."""
     request, loader, counts = job.request, context.loader, context.loader.counts
@@ -171,7 +173,7 @@ def result_of(
     facts: dict[str, Any] = {
         "output": str(output) if output else None,
         "center": job.center,
-        "shape": job.shape,
+        "shape": job.stored_shape,
         "dtype": request.options.dtype,
         "units": request.units,
         "voxel_size": job.voxel_size,
@@ -191,6 +193,6 @@ def result_of(
         "notes": [*context.messages.notes, *loader.notes.values()],
         "dry_run": request.options.dry_run,
     }
-    if job.problem:
-        facts |= solver_facts(job, context) | {"residuals": residuals_of(context.damage)}
+    if solved := solver_facts(job, context):
+        facts |= solved | {"residuals": residuals_of(context.damage)}
     return Result(**facts | asdict(counts) | others)

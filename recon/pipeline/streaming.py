@@ -123,12 +123,11 @@ class _Sweeper:
             preparation,
             blocks,
         )
-        self._geometry = geometry = job.geometry
+        self._job = job
         self._algorithm = job.algorithm(context.device)
         self._algorithm.allocate(plan.sizes)
-        is_masked, put = job.request.options.circle_mask, context.device.put
-        self._mask = put(geometry.grid.circle_mask()) if is_masked else None
-        self._open_side = geometry.open_side
+        self._mask = None if (mask := job.circle_mask) is None else context.device.put(mask)
+        self._open_side = job.geometry.open_side
 
     def run(
         self,
@@ -163,7 +162,7 @@ class _Sweeper:
         )
         for slab in slabs:
             while added < rows.stop and (
-                slab is slabs[-1] or added < self._geometry.needs(slab, group).rows.stop
+                slab is slabs[-1] or added < self._job.needs(slab, group).rows.stop
             ):
                 part = next(waiting)
                 with self._context.device.nvtx_range("correcting and filtering"):

@@ -71,6 +71,10 @@ class Preparation:
     def _report(self, kind: str, rows: range, amounts: Array) -> None:
         self._measurements.add_by_row(kind, rows, amounts.astype(np.int32, copy=False))
 
+    def omit_straightening(self) -> None:
+        """Leave the views rolled and shifted, as they are stored."""
+        self._straightening, self.stages = [], self._corrections
+
     def _binned_rows(self, rows: range) -> range:
         return widen(rows, total_margin(self.stages), self._extent)
 

@@ -31,6 +31,8 @@ class Angles(NamedTuple):
     # The views whose file was deleted, and its angle with it. Their `degrees` are interpolated.
     deleted: np.ndarray
     revisions: dict[str, int]
+    # The number of views that the scan is to have, if a list of angles says so.
+    expected: int | None = None
 
 
 def resolve_angles(
@@ -42,9 +44,9 @@ def resolve_angles(
     revisions: dict[str, int] = {}
     if getattr(options, "vectors", None) is not None:
         return Angles(None, deleted, revisions)
-    if options.endpoint and not _is_range(given):
+    if options.endpoint and not is_range(given):
         raise InputError('`endpoint=True` goes with `angles="START:STOP"`')
-    if _is_range(given):
+    if is_range(given):
         degrees = _given_degrees(_even_steps(given, views, options.endpoint), options)
     elif given is not None and not isinstance(given, str | os.PathLike):
         degrees = _given_degrees(_checked(given, "the angles"), options)
@@ -57,15 +59,24 @@ def resolve_angles(
         degrees = _stored_degrees(stored, options, messages, revisions)
     else:
         return Angles(None, deleted, revisions)
+    degrees = _of_views(degrees, is_view)
+    is_counted = not is_range(given) and (given is not None or len(degrees) > views)
+    expected = len(degrees) if is_counted else None
+    if options.allow_incomplete and len(degrees) != views:
+        # The list may be ahead of the frames or behind them. The scan ends with the shorter.
+        return Angles(_turned(degrees[:views], options), deleted, revisions, expected)
     if projections.gap and len(degrees) == views - len(missing := projections.unwritten()):
         degrees, deleted = _across_gaps(degrees, missing, projections.gap, messages), missing
-    degrees = _match_count(_of_views(degrees, is_view), views, messages, revisions)
+    degrees = _match_count(degrees, views, messages, revisions)
     if contents.series and len(contents.series.files) == views:
         named = pair_with_names(degrees, contents.series, messages)
         if not np.array_equal(named, degrees):
             degrees, revisions = named, revisions | _PAIRED
-    degrees = (-degrees if options.reverse_angles else degrees) + options.angle_offset
-    return Angles(degrees, deleted, revisions)
+    return Angles(_turned(degrees, options), deleted, revisions, expected)
+
+
+def _turned(degrees: np.ndarray, options: Options) -> np.ndarray:
+    return (-degrees if options.reverse_angles else degrees) + options.angle_offset
 
 
 def _across_gaps(
@@ -97,7 +108,7 @@ def _of_views(angles: np.ndarray, is_view: np.ndarray) -> np.ndarray:
     return np.ravel(angles)[is_view] if np.size(angles) == len(is_view) else angles
 
 
-def _is_range(given: Any) -> bool:
+def is_range(given: Any) -> bool:
     return isinstance(given, slice) or (
         isinstance(given, str)
         and ":" in given
@@ -198,4 +209,6 @@ def _match_count(
         return degrees[:-1]
     raise InputError(
         f"there are {len(degrees)} angles for {views} views; give one per view with `angles=`"
+        + ", or for an unfinished scan `allow_incomplete=True` or `follow=True`"
+        * (len(degrees) > views)
     )

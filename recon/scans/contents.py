@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gdsbatch.toolkit import Raw, format_of, names
+from recon.scans.exported import Exported
 from recon.scans.stacks import Stack
 
 
@@ -19,6 +20,8 @@ class ScanLocation(NamedTuple):
     raw: Raw | None = None
     # What the user gave the path for: "view" for a scan, or else "flat" or "dark".
     wanted: str = "view"
+    # Whether its last frames may be missing or half written, and should then be left out.
+    is_growing: bool = False
 
     @property
     def container(self) -> str:
@@ -80,6 +83,13 @@ class ScanContents:
     revisions: dict[str, int] = field(default_factory=dict)
     # Those that matter only if the option that they set is not overridden, by that option's name.
     setting_revisions: dict[str, dict[str, int]] = field(default_factory=dict)
+    # Whether its HDF5 file is still open in SWMR mode.
+    is_being_written: bool = False
+    # If it is growing: whether its files list more frames than there are, and how many views.
+    lacks_frames: bool = False
+    listed_views: int | None = None
+    # What `recon export` recorded, if it wrote this scan.
+    exported: Exported | None = None
 
     def set(self, name: str, value: Any, origin: str) -> None:
         """Record the value of the option `name`, and where in the files it was found."""

@@ -42,6 +42,15 @@ def find_scan(location: ScanLocation) -> ScanContents:
     return found
 
 
+def members_of(folder: Path) -> list[Path] | None:
+    """What may be scans in a folder, or None if it is itself one."""
+    location = ScanLocation(folder)
+    if location.container != "series" or _own_views(location) or _is_scan(location):
+        return None
+    inner = [each for each in _inner_folders(folder) if not images.is_only_a_mark(each)]
+    return [*_scan_files(folder), *inner]
+
+
 def _is_scan(location: ScanLocation) -> bool:
     """Whether a folder is itself a scan: a scanner's, a series of views, or a stack of TIFFs."""
     if any(reader.sniff(location) for reader in SCANNERS):
@@ -63,7 +72,7 @@ def _own_views(location: ScanLocation) -> list[Path]:
     return list(itertools.islice(views, _LEAST_SERIES))
 
 
-def _is_volume(path: Path) -> bool:
+def is_own_output(path: Path) -> bool:
     """Whether this program wrote it. Volumes are often kept beside their scans."""
     is_plain_folder = path.is_dir() and path.suffix != ".zarr"
     with suppress(InputError, OSError):
@@ -122,9 +131,9 @@ def _choose(location: ScanLocation, levels: list[Iterable[Path]]) -> ScanContent
             try:
                 contents = read_scan(location._replace(path=path))
             except InputError as error:
-                errors |= {} if _is_volume(path) else {path: error}
+                errors |= {} if is_own_output(path) else {path: error}
                 continue
-            if contents.angles or not _is_volume(path):
+            if contents.angles or not is_own_output(path):
                 (complete if contents.angles else without_angles)[path] = contents
         if len(complete) > 1:
             raise _several(location.path, list(complete))

@@ -26,7 +26,7 @@ class FrameLoader:
 
     def stream(self, stack: Stack, keys: Iterable[Key], limit: int) -> Generator[Array, None, None]:
         """Yield each key's frames as a float32 block that the caller may change."""
-        with closing(self._stored(stack, keys, limit)) as stored:
+        with closing(self.stored(stack, keys, limit)) as stored:
             yield from map(self._as_block, stored)
 
     def plan(self, stack: Stack, keys: Iterable[Key], limit: int) -> Counts:
@@ -39,9 +39,7 @@ class FrameLoader:
         """The result of `make`. A loader that serves many jobs may have kept it under `key`."""
         return make()
 
-    def _stored(
-        self, stack: Stack, keys: Iterable[Key], limit: int
-    ) -> Generator[Array, None, None]:
+    def stored(self, stack: Stack, keys: Iterable[Key], limit: int) -> Generator[Array, None, None]:
         """Each key's frames in their stored type, in memory of their own."""
         indices = map(stack.index, keys)
         if not stack.layout:
@@ -76,12 +74,10 @@ class CachingLoader(FrameLoader):
             result = self._results.put(key, make(), limit=_CACHED_RESULTS)
         return result
 
-    def _stored(
-        self, stack: Stack, keys: Iterable[Key], limit: int
-    ) -> Generator[Array, None, None]:
+    def stored(self, stack: Stack, keys: Iterable[Key], limit: int) -> Generator[Array, None, None]:
         keys = list(keys)
         if not (kept := self.keep(stack, {row for _, rows, _ in keys for row in rows})):
-            yield from super()._stored(stack, keys, limit)
+            yield from super().stored(stack, keys, limit)
             return
         for frames, rows, columns in keys:
             chosen = self.device.put(frames)
@@ -99,6 +95,6 @@ class CachingLoader(FrameLoader):
             self._rows, missing = {}, sorted(wanted)
         whole = [(np.arange(len(stack)), range(r, r + 1), range(stack.shape[2])) for r in missing]
         if missing:
-            read = super()._stored(stack, whole, self.limit)
+            read = super().stored(stack, whole, self.limit)
             self._rows |= {(name, row): data for row, data in zip(missing, read, strict=True)}
         return {row: self._rows[name, row] for row in wanted}

@@ -7,10 +7,11 @@ import numpy as np
 
 from gdsbatch import InputError
 from gdsbatch.toolkit import Raw, html_table, user_path
-from recon.scans.angles import resolve_angles
+from recon.scans.angles import is_range, resolve_angles
 from recon.scans.contents import ScanContents, ScanLocation
 from recon.scans.doubts import metadata_warnings
 from recon.scans.folders import find_scan
+from recon.scans.growing import Samples, frames_so_far
 from recon.scans.lighting import on_one_scale
 from recon.scans.readers.flats_and_darks import open_frames
 from recon.scans.stacks import Stack
@@ -22,7 +23,7 @@ from recon.settings.parsing import AXES
 from recon.settings.signatures import takes_options
 
 # The options that make up a `ScanLocation`. When one of them changes, the scan is opened again.
-_LOCATING = ("dataset", "raw_shape", "raw_dtype", "raw_offset")
+_LOCATING = ("dataset", "raw_shape", "raw_dtype", "raw_offset", "allow_incomplete")
 _LENGTHS = ("pixel_size", "source_to_axis", "source_to_detector")
 # Unlike the lengths, these are listed in a scan's description only when they are known.
 _OTHERS = (
@@ -87,12 +88,14 @@ class Scan:
             projections = ScanContents(Stack(projections, "the projections"))
         self._source = contents = projections
         self._given = parse_options({**options, "angles": angles}, SCAN_GROUPS)
+        self._messages = Messages(None, warnings=[*contents.warnings], notes=[*contents.notes])
+        if contents.exported:
+            self._given = contents.exported.remaining(self._given, self._messages)
         self._settings = overridden(contents.settings, self._given)
         if self._given.get("values", "counts") != "counts":
             for name in {"flat_value", "dark_value"} - self._given.keys():
                 self._settings.pop(name, None)
         chosen = Options(**self._settings)
-        self._messages = Messages(None, warnings=[*contents.warnings], notes=[*contents.notes])
         self._projections = self._arranged_projections(chosen)
         self.views, self.rows, self.columns = self._projections.shape
         self.dtype = self._projections.dtype
@@ -108,11 +111,40 @@ class Scan:
         angles = resolve_angles(contents, self._projections, chosen, self._messages)
         self.angles: np.ndarray | None = angles.degrees
         self._deleted_views = angles.deleted
+        self._expected_views = contents.listed_views or angles.expected
+        if chosen.allow_incomplete:
+            self._keep_views_so_far()
+        self._samples = Samples()
+        if contents.is_being_written or chosen.allow_incomplete:
+            self._samples.add(self._projections, self.views)
+        self._remark_on_growth(chosen)
         self._revisions = self._reader_revisions(chosen) | angles.revisions
         self._messages.warnings += metadata_warnings(contents, chosen, self._flats, self._darks)
         self.pixel_size = chosen.pixel_size
         self.source_to_axis = chosen.source_to_axis
         self.source_to_detector = chosen.source_to_detector
+
+    def _keep_views_so_far(self) -> None:
+        stack, listed = self._projections, self.views if self.angles is None else len(self.angles)
+        if (written := frames_so_far(stack)) < self.views and not stack.gap:
+            self._expected_views = self._expected_views or self.views
+        if not (count := min(written, listed)):
+            raise InputError(f"{stack.name} has no view yet")
+        self._projections, self.views = stack.part(stack.frames[:count]), count
+        self.angles = None if self.angles is None else self.angles[:count]
+        self._deleted_views = self._deleted_views[:0]
+
+    def _remark_on_growth(self, chosen: Options) -> None:
+        name, say = self._projections.name, self._messages
+        if chosen.allow_incomplete and self.views < (self._expected_views or 0):
+            say.note(f"{self.views} of the {self._expected_views} views are written so far")
+        elif (self._source.is_being_written or chosen.allow_incomplete) and is_range(chosen.angles):
+            say.warn(
+                f"{name} may be unfinished, so its {self.views} views may not span all of "
+                "`angles=`; a list of angles would count them"
+            )
+        elif self._source.is_being_written:
+            say.note(f"{name} is still open for writing; `follow=True` waits for its last view")
 
     def _arranged_projections(self, chosen: Options) -> Stack:
         """The projections with their axes named as the options say, and their size checked."""
@@ -255,8 +287,9 @@ def open_scan(path: str | os.PathLike[str], **options: Unpack[ScanKeywords]) -> 
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected a path or a Scan, not {type(path).__name__}; try Scan(array)")
     parsed = parse_options(options, SCAN_GROUPS)
-    dataset, *raw = map(parsed.get, _LOCATING)
-    contents = find_scan(ScanLocation(user_path(path, "the scan"), dataset, Raw.of(*raw)))
+    dataset, *raw, is_growing = map(parsed.get, _LOCATING)
+    path = user_path(path, "the scan")
+    contents = find_scan(ScanLocation(path, dataset, Raw.of(*raw), is_growing=bool(is_growing)))
     contents.path = contents.path and contents.path.absolute()
     return Scan(contents, **parsed)
 

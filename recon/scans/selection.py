@@ -93,6 +93,8 @@ class ScanSelection:
 def select(scan: Any, parsed: Mapping[str, Any], messages: Messages) -> ScanSelection:
     """Apply parsed options to a `Scan` or a path, and refuse those that do not fit it."""
     scan = with_options(scan, {key: parsed[key] for key in parsed if key in specs(SCAN_GROUPS)})
+    if scan._source.exported:
+        parsed = scan._source.exported.remaining(parsed, messages)
     options, stack = Options(**{**scan._settings, **parsed}), scan._projections
     # What concerns a stated movement is said later, by prepare/alignment/stated.py.
     if scan._source.refusal and not scan._source.is_for_views(scan._source.refusal):
@@ -206,6 +208,8 @@ def _check_dependent_options(given: Mapping[str, Any], options: Options) -> None
         if getattr(options, name):
             users = " or ".join(f'`algorithm="{each}"`' for each in ITERATING[name])
             raise InputError(f"`{name}=` needs {users}")
+    if options.idle and not options.follow:
+        raise InputError("`idle=` needs `follow=True`, or a batch's --watch")
     if options.output_range and not options.dtype.startswith("uint"):
         raise InputError(f'`output_range=` is for `dtype="uint16"` or uint8, not {options.dtype}')
 

@@ -71,8 +71,19 @@ def trajectory_of(selection: ScanSelection) -> Trajectory:
         selection.angles, 0, selection.center_row, selection.source, tilt, heights, shifts
     )
     return Trajectory(
-        orbit, options.detector_roll, pixel or 1.0, bool(pixel), tables.values, (*tables.warnings,)
+        orbit,
+        options.detector_roll,
+        pixel or _binning(selection),
+        bool(pixel),
+        tables.values,
+        (*tables.warnings,),
     )
+
+
+def _binning(selection: ScanSelection) -> float:
+    """With no pixel size, an exported scan's unit of length stays the pixel of the original."""
+    exported = selection.scan._source.exported
+    return float(exported.binning) if exported else 1.0
 
 
 class _Tables:
@@ -101,6 +112,8 @@ class _Tables:
         is_view = scan._source.is_view
         if is_view is not None and len(values) == len(is_view):
             values = values[is_view]
+        if self._selection.options.allow_incomplete:
+            values = values[: scan.views]
         if values.shape != (scan.views, width):
             count = "a number" if width == 1 else f"{width} numbers"
             raise InputError(
@@ -172,6 +185,12 @@ def given_path(selection: ScanSelection) -> ScanPath:
     return _given_path(selection, _Tables(selection))[0]
 
 
+def given_path_in_millimetres(selection: ScanSelection) -> ScanPath:
+    """The same, converted if the file states its unit."""
+    path, millimetres = _given_path(selection, _Tables(selection))
+    return path.in_units_of(1 / (millimetres or 1))
+
+
 def _given_path(selection: ScanSelection, tables: _Tables) -> tuple[ScanPath, float | None]:
     """The path, and the millimetres in its unit if the file states one."""
     scan, (values, unit) = selection.scan, tables.read("vectors")
@@ -205,7 +224,7 @@ def _from_vectors(selection: ScanSelection, tables: _Tables) -> Trajectory:
     return Trajectory(
         fit.orbit,
         math.degrees(fit.roll),
-        fit.pixel * (millimetres or 1),
+        fit.pixel * (_binning(selection) if is_in_pixels else millimetres or 1),
         not is_in_pixels,
         tables.values,
         (*tables.warnings,),

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +31,25 @@ _STATED = (GEOMETRY, "energy", "propagation_distance")
 
 
 def parse_options(
-    given: Mapping[str, Any], groups: tuple[str, ...], brought: Collection[str] = ()
+    given: Mapping[str, Any],
+    groups: tuple[str, ...],
+    brought: Collection[str] = (),
+    settled: Callable[[], Collection[str]] = set,
 ) -> dict[str, Any]:
     """Check and convert keywords. None counts as not given. They override the file `config`.
 
-    `brought` names what the caller has from elsewhere, in case that file needs it.
+    `brought` names what the caller has from elsewhere, in case that file needs it. `settled` gives
+    the options that an exported scan must not take from a volume's record.
     """
     known, parsed, given = specs(groups), {}, dict(given)
     if (config := given.pop("config", None)) is not None:
         parsed = parse_options(given, groups)
         used = {*known, "steps"} if specs((CORRECTIONS,)).keys() & known else set(known)
         stored = read_config(config, lacking=used - {*parsed, *brought})
-        if parsed.get("dtype", "").startswith("float") and _is_volume(config):
-            # A line of a file can be deleted, but nothing could take this out of a record.
-            stored.pop("output_range", None)
+        if _is_volume(config):
+            # A line of a file can be deleted, but nothing could take these out of a record.
+            idle = ["output_range"] * parsed.get("dtype", "").startswith("float")
+            stored = {name: stored[name] for name in stored.keys() - {*idle, *settled()}}
         return overridden({name: stored[name] for name in stored if name in known}, parsed)
     for name, value in given.items():
         if name not in known:
@@ -113,7 +118,7 @@ def _volume_options(path: Path, lacking: Collection[str]) -> dict[str, Any]:
             f"{path} was made with {' and '.join(missing)} from Python, which its record cannot "
             "hold. Give the same again, or to go without, edit what `recon info --toml` prints"
         )
-    stated = [f"`{name}=`" for name in settings.keys() & specs(_STATED) - {"center"}]
+    stated = [f"`{name}=`" for name in (settings.keys() & specs(_STATED)) - {"center"}]
     if stated and "settings" not in record:
         warn_user(
             f"{path} does not record whether its scan's files gave {', '.join(sorted(stated))}. "

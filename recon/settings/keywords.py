@@ -26,6 +26,8 @@ class ArrayScanKeywords(_Config, total=False):
     """Its type, as in uint16, or >u2 for big-endian."""
     raw_offset: int | str | None
     """The bytes to skip at its start."""
+    allow_incomplete: bool | None
+    """Use the views that have been written so far."""
     flats: Any
     """A file, FILE::/dataset, folder or pattern (repeatable)."""
     flats_after: Any
@@ -105,6 +107,43 @@ class CenterKeywords(_ComputeKeywords, total=False):
     """A text file, FILE::/dataset, or even steps."""
 
 
+class ExportKeywords(CenterKeywords, total=False):
+    overwrite: bool | None
+    """Replace an existing output, once the new one is whole."""
+    restart: bool | None
+    """Discard an unfinished output instead of resuming it."""
+    dry_run: bool | None
+    """Check and plan the job, but reconstruct and write nothing."""
+    strict: bool | None
+    """Fail on any warning."""
+    quiet: bool | None
+    """Show no progress and no summary."""
+    slices: Span | None
+    """Only these slices."""
+    rows: Span | None
+    """Only the slices level with these rows of the file."""
+    zingers: float | str | None
+    """Replace pixels that are this far above the median around them."""
+    phase: Literal["none", "paganin"] | None
+    """Phase retrieval."""
+    energy: float | str | None
+    """The photons' energy."""
+    propagation_distance: float | str | None
+    """From the sample to the detector."""
+    delta_beta: float | str | None
+    """The material's delta / beta; larger is smoother."""
+    rings: Literal["none", "sorting", "all", "wavelet"] | None
+    """Remove stripes from the sinograms."""
+    ring_size: int | str | None
+    """The window; over twice a stripe's width."""
+    ring_snr: float | str | None
+    """With all: lower finds more dead and wide stripes."""
+    beam_hardening: Sequence[float] | str | None
+    """Replace attenuation p by C1 p + C2 p² + ...; auto is for one material."""
+    compress: bool | None
+    """Compress a .zarr output, without loss."""
+
+
 class FbpKeywords(_ComputeKeywords, total=False):
     scratch: str | os.PathLike[str] | None
     """For an iterative method's state (default: beside OUT)."""
@@ -149,7 +188,7 @@ class FbpKeywords(_ComputeKeywords, total=False):
     ring_snr: float | str | None
     """With all: lower finds more dead and wide stripes."""
     beam_hardening: Sequence[float] | str | None
-    """Replace attenuation p by C1 p + C2 p² + ..."""
+    """Replace attenuation p by C1 p + C2 p² + ...; auto is for one material."""
 
 
 class ImageKeywords(FbpKeywords, total=False):
@@ -168,10 +207,16 @@ class ReconstructKeywords(ImageKeywords, total=False):
     """Fail on any warning."""
     quiet: bool | None
     """Show no progress and no summary."""
+    follow: bool | None
+    """Read a scan while it is written, and finish when it ends."""
+    idle: float | str | None
+    """Stop waiting after so long with no change (follow: 60)."""
     dtype: Literal["float32", "float16", "uint16", "uint8"] | None
     """The volume's type."""
     output_range: Sequence[float] | str | None
     """What the integers span (default: from sample slices)."""
+    series: Sequence[int] | int | str | None
+    """A volume for each window of this many views."""
     compress: bool | None
     """Compress a .zarr output, without loss."""
     workers: int | str | None

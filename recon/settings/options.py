@@ -27,6 +27,16 @@ ALL_GROUPS = (JOB, *IMAGE_GROUPS, OUTPUT, RESOURCES, WORKERS)
 # What is taken for finding the centre, and for images that are not stored as a volume.
 CENTER_OPTIONS = (*SCAN_GROUPS, "distortion", RESOURCES, "verbose")
 IMAGE_OPTIONS = (*IMAGE_GROUPS, RESOURCES, "verbose", "scratch")
+PREVIEW_OPTIONS = (*IMAGE_OPTIONS, "overwrite", "output_range", "follow", "idle")
+EXPORT_OPTIONS = (
+    *("overwrite", "restart", "dry_run", "strict", "quiet", "verbose"),
+    *(*SCAN_GROUPS, "slices", "rows", CORRECTIONS, "compress", RESOURCES),
+)
+# What is taken for writing a volume that is made from others.
+WRITING_OPTIONS = (
+    *("overwrite", "strict", "quiet", "verbose", "dtype", "output_range", "compress"),
+    *("device", "engine", "memory_limit"),
+)
 
 # Giving one of these drops the options that it contradicts from any source of lower priority.
 _DISPLACES = {
@@ -87,6 +97,10 @@ class Options:
     strict: bool = _switch(JOB, "Fail on any warning.")
     quiet: bool = _switch(JOB, "Show no progress and no summary.")
     verbose: bool = _switch(JOB, "Log the route, the plan and each read to standard error.")
+    follow: bool = _switch(JOB, "Read a scan while it is written, and finish when it ends.")
+    idle: float | None = _option(
+        JOB, parsing.positive, "SECONDS", "Stop waiting after so long with no change (follow: 60)."
+    )
     scratch: Path | None = _option(
         JOB, parsing.folder, "FOLDER", "For an iterative method's state (default: beside OUT)."
     )
@@ -109,6 +123,7 @@ class Options:
     raw_offset: int | None = _option(
         INPUT, parsing.count(1 << 50, 0), "BYTES", "The bytes to skip at its start."
     )
+    allow_incomplete: bool = _switch(INPUT, "Use the views that have been written so far.")
 
     flats: tuple[Any, ...] | None = _option(
         FLATS, parsing.frames, "PATH", "A file, FILE::/dataset, folder or pattern (repeatable)."
@@ -287,14 +302,17 @@ class Options:
     )
     beam_hardening: tuple[float, ...] | None = _option(
         CORRECTIONS,
-        parsing.coefficients,
-        "C1,C2,...",
-        "Replace attenuation p by C1 p + C2 p² + ...",
+        parsing.or_automatic(parsing.coefficients),
+        "C1,C2,...|auto",
+        "Replace attenuation p by C1 p + C2 p² + ...; auto is for one material.",
     )
 
     dtype: str = _choice(OUTPUT, ("float32", "float16", "uint16", "uint8"), "The volume's type.")
     output_range: tuple[float, float] | None = _option(
         OUTPUT, parsing.interval, "MIN:MAX", "What the integers span (default: from sample slices)."
+    )
+    series: tuple[int, int] | None = _option(
+        OUTPUT, parsing.windows, "VIEWS[:STEP]", "A volume for each window of this many views."
     )
     compress: bool = _switch(OUTPUT, "Compress a .zarr output, without loss.")
 

@@ -174,36 +174,36 @@ def span(value: Any) -> slice:
     return slice(result.start, result.stop)
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     if isinstance(value, str):
         return value.split(",")
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def stepped_spans(value: Any) -> tuple[slice, ...]:
-    if not _listed(value):
+    if not listed(value):
         raise ValueError("at least one range A:B")
-    return tuple(stepped_span(part) for part in _listed(value))
+    return tuple(stepped_span(part) for part in listed(value))
 
 
 def region(value: Any) -> tuple[slice, ...]:
-    if len(_listed(value)) != 2:
+    if len(listed(value)) != 2:
         raise ValueError("two ranges, Y0:Y1,X0:X1")
-    return tuple(span(part) for part in _listed(value))
+    return tuple(span(part) for part in listed(value))
 
 
 AXES = ("views", "rows", "columns")
 
 
 def axes(value: Any) -> tuple[str, ...]:
-    names = tuple(str(name).strip().lower() for name in _listed(value))
+    names = tuple(str(name).strip().lower() for name in listed(value))
     if sorted(names) not in (sorted(AXES), ["columns", "views"]):
         raise ValueError("views, rows and columns in any order, or only views and columns")
     return names
 
 
 def shape(value: Any) -> tuple[int, ...]:
-    parts = _listed(re.sub("[x\u00d7]", ",", value) if isinstance(value, str) else value)
+    parts = listed(re.sub("[x\u00d7]", ",", value) if isinstance(value, str) else value)
     try:
         if 1 <= len(parts) <= 3:
             return tuple(count(1 << 40, -1)(part) for part in parts)
@@ -217,13 +217,22 @@ def type_name(value: Any) -> str:
 
 
 def coefficients(value: Any) -> tuple[float, ...]:
-    parts = _listed(value.tolist() if hasattr(value, "tolist") else value)
+    parts = listed(value.tolist() if hasattr(value, "tolist") else value)
     try:
         if 1 <= len(parts) <= 16 and any(map(number, parts)):
             return tuple(map(number, parts))
     except ValueError:
         pass
     raise ValueError("1 to 16 numbers, not all zero, as in 1,0.05")
+
+
+def windows(value: Any) -> tuple[int, int]:
+    """The views in a window, and from the start of one to that of the next."""
+    parts = value.split(":") if isinstance(value, str) else listed(value)
+    with suppress(ValueError):
+        if len(parts) in (1, 2):
+            return count(1 << 20, 2)(parts[0]), count(1 << 20)(parts[-1])
+    raise ValueError("VIEWS or VIEWS:STEP, whole numbers with at least 2 views")
 
 
 def interval(value: Any) -> tuple[float, ...]:

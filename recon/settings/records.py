@@ -19,16 +19,25 @@ _NEWEST = 1
 _NAMES = {"hdf5": "a.h5", "tiff": "a.tif", "npy": "a.npy", "zarr": "a.zarr", "series": "a/"}
 # The keys that describe one file, and not how its values came about. With `id` and `job`, a batch
 # would take a changed copy for the finished result of that job.
-_OF_THE_FILE = ("format_version", "program", "version", "shape", "first_slice", "id", "job")
-# These options describe one scan's files or one output's format, so another job has no use for them.
+_OF_THE_FILE = (
+    "format_version",
+    "program",
+    "version",
+    "shape",
+    "first_slice",
+    "id",
+    "job",
+    "time_points",
+)
+# These describe one scan's files or one output's format, so another job has no use for them.
 _NOT_PASSED_ON = (INPUT, FLATS, ANGLES, "compress")
 
 
-def read_record(path: Path) -> Record | None:
-    """The record at `path`, or None if this program wrote nothing there."""
+def read_record(path: Path, like: Path | None = None) -> Record | None:
+    """The record at `path`, or None if it is not this program's. `like` names its format."""
     with reported_as(InputError, f"read {path}"):
         name = _NAMES.get(toolkit.format_of(path)) if path.exists() else None
-        record = toolkit.format_for(name).read_record(path) if name else None
+        record = toolkit.format_for(like or name).read_record(path) if name else None
     if record and (version := record.get("format_version")) not in range(1, _NEWEST + 1):
         raise InputError(f"{path} has format version {version}, which needs a newer gdsbatch")
     return record

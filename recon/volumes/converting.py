@@ -13,10 +13,11 @@ from gdsbatch import InputError, to_numpy
 from gdsbatch.toolkit import Array, device_of
 from recon.pipeline.encoding import Encoding, span_of
 from recon.settings.messages import Messages
+from recon.settings.options import WRITING_OPTIONS
 from recon.settings.parsing import text_of, within
 from recon.settings.records import Record, lasting
 from recon.volumes.volume import StoredVolume
-from recon.volumes.writing import WRITING_OPTIONS, VolumeOutput, Written
+from recon.volumes.writing import VolumeOutput, Written
 
 CONVERT_OPTIONS = ("dataset", "slices", "region", "bin", *WRITING_OPTIONS)
 # The slices that an automatic range is taken from.

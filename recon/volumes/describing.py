@@ -29,8 +29,11 @@ def describe(record: Record, shape: tuple[int, ...], dtype: np.dtype) -> list[tu
         "source": record.get("source"),
         "center": record.get("center"),
         "algorithm": record.get("algorithm"),
+        "iterations": record.get("iterations"),
+        "regularization": record.get("regularization"),
         "options": _as_flags(changed(record.get("options", {}))) or None,
         "converted": _conversions(record.get("converted")),
+        "stitched": (parts := record.get("stitched")) and ", ".join(parts["sources"]),
         "date": record.get("date"),
         "written by": f"{record['program']} {record['version']}" if record else "another program",
     }
@@ -48,7 +51,7 @@ def _as_flags(options: Record) -> str:
 def _typed(value: Any) -> str:
     if value is True:
         return ""
-    return " " + (value if isinstance(value, str) else json.dumps(value, separators=",:"))
+    return " " + (value if isinstance(value, str) else json.dumps(value, separators=(",", ":")))
 
 
 def _conversions(last: Record | None) -> str | None:

@@ -24,6 +24,7 @@ from gdsbatch.toolkit import (
     open_layout,
     series_layout,
     slice_names,
+    time_point_names,
     user_path,
 )
 from recon.scans.scan import open_scan
@@ -104,6 +105,12 @@ class StoredVolume:
         return _values_of(stored, self.dtype, self.span)
 
 
+def is_volume(path: object) -> bool:
+    """Whether it is the path of a volume that this program wrote."""
+    is_path = isinstance(path, str | os.PathLike)
+    return is_path and is_of_volume(read_record(user_path(path, "the scan")))
+
+
 def _values_of(stored: Array, dtype: np.dtype, span: Any) -> Array:
     with np.errstate(over="ignore"):
         values = stored.astype(np.float32, order="C", copy=False)
@@ -148,7 +155,7 @@ def _recorded_layout(path: Path, record: Record) -> Layout:
 
 def _slice_files(folder: Path, record: Record) -> list[Path]:
     *times, slices, _, _ = record["shape"]
-    folders = [folder / f"time_{n:05d}" for n in range(times[0])] if times else [folder]
+    folders = [folder / name for name in time_point_names(times[0])] if times else [folder]
     names = slice_names(record["first_slice"], slices)
     return [each / name for each in folders for name in names]
 

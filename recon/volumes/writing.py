@@ -30,15 +30,10 @@ from recon.pipeline.encoding import Encoding
 from recon.pipeline.progress import duration, progress
 from recon.prepare.damage import DamageLog
 from recon.settings.messages import Messages, listed
-from recon.settings.options import Options
+from recon.settings.options import WRITING_OPTIONS, Options
 from recon.settings.records import Record, now
 from recon.volumes.volume import StoredVolume
 
-# The options that `VolumeOutput` acts on.
-WRITING_OPTIONS = (
-    *("overwrite", "strict", "quiet", "verbose", "dtype", "output_range", "compress"),
-    *("device", "engine", "memory_limit"),
-)
 # Larger slabs gain nothing. On the CPU, they would no longer stay in its caches.
 _GPU_SLAB, _CPU_SLAB = 512 * MIB, 32 * MIB
 # For each voxel that is written: its encoded copy, the masks that count lost values, and a pyramid.
@@ -184,8 +179,13 @@ class VolumeOutput:
         output, damage = self._output, DamageLog()
         details = {"origin": None, "voxel_size": None, "units": None, **details, "date": now()}
         details["output_range"] = encoding.span and list(encoding.span)
+        *times, _, height, width = shape
         volume = Description(
-            shape, encoding.dtype, first_slice=first_slice, details=self._with_findings(details, 0)
+            (math.prod(shape[:-2]), height, width),
+            encoding.dtype,
+            first_slice=first_slice,
+            details=self._with_findings(details, 0),
+            time_points=sum(times),
         )
         output.check_space(volume)
         try:

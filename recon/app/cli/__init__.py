@@ -8,7 +8,7 @@ import click
 
 from gdsbatch import __version__
 from gdsbatch.toolkit import console
-from recon.app.cli import scans, simulate
+from recon.app.cli import scans, simulate, volumes
 
 _SUBCOMMANDS = (
     scans.run,
@@ -17,6 +17,9 @@ _SUBCOMMANDS = (
     scans.info,
     scans.center,
     scans.align,
+    scans.export,
+    volumes.convert,
+    volumes.stitch,
     simulate.simulate,
 )
 

@@ -6,15 +6,26 @@ from typing import Any
 import click
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import console, driver
+from gdsbatch.toolkit import console, driver, lazy_module
 from recon.settings import parsing
 from recon.settings.config import parse_options
 from recon.settings.options import ALL_GROUPS, JOB, Options, flag, specs
 
+_entry_points = lazy_module("recon.app.entry_points")
+
 scan_argument = click.argument("scan")
+output_flag = click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="OUT",
+    help="FILE.h5, .tif, .zarr or .npy, or a folder for TIFFs. Fiji opens .tif and folders.",
+)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 config_flag = click.option(
-    "--config", metavar="FILE.toml", help="Options in a file, which flags override."
+    "--config",
+    metavar="FILE.toml|VOLUME",
+    help="Options in a file or a volume; flags override them.",
 )
 
 
@@ -33,8 +44,11 @@ class Grouped(click.Command):
                 formatter.write_dl(records)
 
 
-def option_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add the options with these names or in these groups. A flag not given arrives as None."""
+def option_flags(*names: str, **helps: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add the options with these names or in these groups. A flag not given arrives as None.
+
+    `helps` are the texts of those that mean something else to this command.
+    """
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         for name, spec in reversed(specs(names).items()):
@@ -43,6 +57,7 @@ def option_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., N
             if spec.metavar:
                 settings = {"metavar": spec.metavar, "multiple": spec.parse is parsing.frames}
             text = spec.help + (f" [default: {default}]" if spec.metavar and default else "")
+            text = helps.get(name, text)
             # A switch whose default depends on other options can be turned either way.
             off = f"/{flag('no_' + name)}" if default is None and not spec.metavar else ""
             function = click.option(flag(name) + off, default=None, help=text, **settings)(function)
@@ -51,14 +66,13 @@ def option_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., N
     return decorate
 
 
-def parse_flags(flags: dict[str, Any]) -> dict[str, Any]:
+def parse_flags(flags: dict[str, Any], scan: str | None = None) -> dict[str, Any]:
     """Parse the flags, start the GPU that they name, and turn the log on if they ask for it.
 
     A command takes from a config file only the options that it has flags for.
     """
-    parsed = parse_options(
-        {name: value for name, value in flags.items() if value != ()}, ALL_GROUPS
-    )
+    given = {name: value for name, value in flags.items() if value != ()}
+    parsed = parse_options(given, ALL_GROUPS, settled=lambda: _entry_points.settled_for(scan))
     parsed = {name: value for name, value in parsed.items() if name in flags}
     if "device" in flags and not parsed.keys() & {"workers", "scheduler"}:
         driver.start_early(parsed.get("device", "auto"))

@@ -59,7 +59,7 @@ def read_list(path: Path) -> list[BatchItem]:
             raise InputError(f"{where}: output must be a plain name, not {name!r}")
         row = {key: value for key, value in row.items() if key not in _REMARKS}
         options = stored_options(row, path.parent, where)
-        if shared := options.keys() & {"dry_run", *specs((WORKERS,))}:
+        if shared := options.keys() & {"dry_run", "follow", "idle", *specs((WORKERS,))}:
             raise InputError(f"{where}: {shared.pop()} is for the whole batch; give it as a flag")
         found = entries_named(scans, path.parent)
         entries += [BatchItem(each.scan, name or each.name, options) for each in found]

@@ -1,7 +1,7 @@
 """Running a batch: each scan is read and computed while the last one is flushed and published."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from gdsbatch import Error, InputError
 from gdsbatch.toolkit import as_flags, cause, format_size, free_space
 from recon.jobs.batch.lists import BatchItem
 from recon.jobs.batch.report import REPORT, Report, Row
+from recon.jobs.batch.sharing import shared_names, shared_values
 from recon.jobs.cluster import Workers, connected, open_for
 from recon.jobs.resumable import Computed, ResumableRun
 from recon.jobs.thumbnails import Thumbnail
@@ -32,60 +33,97 @@ class _Unfinished(NamedTuple):
 
 
 class Batch:
-    """Creating one checks that no names collide. `suffix` is empty for folders of TIFFs."""
+    """Call `run` or `watch`. `suffix` is empty for folders of TIFFs."""
 
     def __init__(
         self,
-        entries: Sequence[BatchItem],
         folder: Path,
         suffix: str,
         options: dict[str, Any],
         say: Callable[[str], None],
+        share: str | None = None,
     ) -> None:
-        if not entries:
-            raise InputError("there are no scans: name some, or give --list")
         if folder.exists() and not folder.is_dir():
             raise InputError(f"-o {folder} must be a folder")
-        self._entries, self._folder, self._options, self._say = entries, folder, options, say
+        self._folder, self._options, self._say = folder, dict(options), say
+        self._to_share = shared_names(share, options)
         self._is_dry, self._suffix = options.get("dry_run", False), suffix
-        self._stems = [each.name.removesuffix(suffix) for each in entries]
-        outputs = [folder / (stem + suffix) for stem in self._stems]
-        self.rows = [Row(str(e.scan), str(path)) for e, path in zip(entries, outputs, strict=True)]
-        self._check_names(outputs)
+        self.rows: list[Row] = []
         self._report = Report(self.rows, folder, self._is_dry)
+        # Who has each name in the folder. Some file systems ignore case.
+        self._owners = {REPORT: "the report"}
         self._finishing: Future[None] | None = None
         self._finishing_bytes = 0
 
-    def _check_names(self, outputs: list[Path]) -> None:
-        # Some file systems ignore case.
-        owners = {REPORT: "the report"}
+    def run(self, entries: Sequence[BatchItem]) -> None:
+        """No scan is begun unless all their names are free."""
+        if not entries:
+            raise InputError("there are no scans: name some, or give --list")
+        rows = [self._row_for(entry) for entry in entries]
         # Unlike `Path.resolve`, this takes a link to itself, which should fail only its own scan.
-        scans = {os.path.realpath(entry.scan) for entry in self._entries}
-        for entry, stem, output in zip(self._entries, self._stems, outputs, strict=True):
-            for name in (output.name, f"{stem}.png"):
-                if name.casefold() in owners:
-                    raise InputError(
-                        f"{owners[name.casefold()]} and {entry.scan} would both be written to "
-                        f"{self._folder / name}; give them names in an `output` column of a --list"
-                    )
-                owners[name.casefold()] = str(entry.scan)
-            if os.path.realpath(output) in scans:
-                raise InputError(f"{output} would replace a scan of the batch; choose another -o")
+        scans = {os.path.realpath(entry.scan) for entry in entries}
+        for entry, row in zip(entries, rows, strict=True):
+            self._claim_names(entry, row, scans)
+        self._share(entries, rows)
+        self._run(zip(entries, rows, strict=True))
 
-    def run(self) -> None:
+    def watch(self, arrivals: Iterable[tuple[BatchItem, str | None]]) -> None:
+        """Take up scans as they come. One that comes with a reason never became whole."""
+
+        def accepted() -> Iterator[tuple[BatchItem, Row]]:
+            for entry, reason in arrivals:
+                row = self._row_for(entry)
+                try:
+                    if reason and not self._options.get("allow_incomplete"):
+                        raise InputError(f"it is not a whole scan: {reason}")
+                    self._claim_names(entry, row, {os.path.realpath(entry.scan)})
+                except InputError as error:
+                    self._fail(row, error)
+                    continue
+                self._share([entry], [row])
+                yield entry, row
+
+        self._run(accepted())
+
+    def _stem(self, entry: BatchItem) -> str:
+        return entry.name.removesuffix(self._suffix)
+
+    def _row_for(self, entry: BatchItem) -> Row:
+        self.rows.append(
+            Row(str(entry.scan), str(self._folder / (self._stem(entry) + self._suffix)))
+        )
+        return self.rows[-1]
+
+    def _claim_names(self, entry: BatchItem, row: Row, scans: set[str]) -> None:
+        for name in (os.path.basename(row.output), f"{self._stem(entry)}.png"):
+            if name.casefold() in self._owners:
+                raise InputError(
+                    f"{self._owners[name.casefold()]} and {entry.scan} would both be written to "
+                    f"{self._folder / name}; give them names in an `output` column of a --list"
+                )
+            self._owners[name.casefold()] = str(entry.scan)
+        if os.path.realpath(row.output) in scans:
+            raise InputError(f"{row.output} would replace a scan of the batch; choose another -o")
+
+    def _share(self, entries: Sequence[BatchItem], rows: Sequence[Row]) -> None:
+        names = [name for name in self._to_share if self._options.get(name) is None]
+        outputs = [Path(row.output) for row in rows]
+        self._options |= shared_values(names, entries, outputs, self._options, self._say)
+
+    def _run(self, scans: Iterable[tuple[BatchItem, Row]]) -> None:
         with (
             connected(self._options) as workers,
             self._report.kept_up_to_date(),
             ThreadPoolExecutor(1, "recon-finish") as finisher,
         ):
-            for entry, stem, row in zip(self._entries, self._stems, self.rows, strict=True):
+            for entry, row in scans:
                 try:
                     scan = self._compute(entry, row, workers)
                 except Exception as error:
                     self._fail(row, error)
                     continue
                 self._wait()
-                self._finishing = finisher.submit(self._finish, scan, stem, row)
+                self._finishing = finisher.submit(self._finish, scan, self._stem(entry), row)
                 plan = scan.computed and scan.computed.plan
                 self._finishing_bytes = plan.write_staging if plan else 0
             self._wait()

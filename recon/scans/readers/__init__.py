@@ -12,7 +12,7 @@ that a user names.
 import logging
 from typing import Protocol
 
-from gdsbatch import InputError
+from gdsbatch import InputError, toolkit
 from gdsbatch.toolkit import reported_as
 from recon.scans.contents import ScanContents, ScanLocation
 from recon.scans.readers import (
@@ -20,6 +20,7 @@ from recon.scans.readers import (
     bruker,
     data_exchange,
     esrf,
+    export,
     ge,
     images,
     imat,
@@ -54,6 +55,7 @@ SCANNERS: list[Reader] = [nikon, bruker, ge, tescan, esrf]
 # In order of priority. Put an instrument before the general formats: `nexus` and `data_exchange`
 # take any file with an unknown suffix for HDF5, and `images` takes any folder.
 READERS: list[Reader] = [
+    export,
     imat,
     *SCANNERS,
     zeiss,
@@ -71,4 +73,7 @@ def read_scan(location: ScanLocation) -> ScanContents:
     with reported_as(InputError, f"read {location.path}"):
         reader = next(reader for reader in READERS if reader.sniff(location))
         _log.info("opening %s with the reader %s", location.path, reader.__name__)
-        return reader.read(location)
+        contents = reader.read(location)
+    if location.container == "hdf5":
+        contents.is_being_written = toolkit.is_being_written(location.path)
+    return contents

@@ -1,5 +1,7 @@
 """Bruker SkyScan's `.log`. The signs of its angles and offsets follow TIGRE's reader."""
 
+import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,8 @@ import numpy as np
 from gdsbatch import InputError
 from recon.scans.contents import ScanContents, ScanLocation, StoredAngles
 from recon.scans.readers.scanner import Settings, find_frames, settings_files
+
+CONNECTED = "connected scans"
 
 
 def _settings(path: Path) -> Settings:
@@ -22,6 +26,22 @@ def _is_bruker_log(path: Path) -> bool:
 
 def sniff(location: ScanLocation) -> bool:
     return bool(settings_files(location, ".log", _is_bruker_log))
+
+
+def connected_scans(path: Path) -> list[Path]:
+    """The logs of a sample's heights, NAME~00.log and so on, given their folder or NAME.log."""
+    folder, stem = (path, ".+") if path.is_dir() else (path.parent, re.escape(path.stem))
+    if not (path.is_dir() or path.suffix.lower() == ".log") or not os.access(folder, os.R_OK):
+        return []
+    named = (name for name in os.listdir(folder) if re.fullmatch(rf"(?i){stem}~\d+\.log", name))
+    logs = [log for name in sorted(named) if _is_bruker_log(log := folder / name)]
+    if len(logs) < 2 or len({log.stem.rpartition("~")[0] for log in logs}) > 1:
+        return []
+    if (count := _settings(logs[0]).number("Number of connected scans", 1)) != len(logs):
+        raise InputError(
+            f"{logs[0]} is one of {count:g} connected scans, but there are {len(logs)}"
+        )
+    return logs
 
 
 def read(location: ScanLocation) -> ScanContents:
@@ -72,8 +92,8 @@ def _report_ignored_settings(settings: Settings, contents: ScanContents) -> None
     path = settings.path
     if (count := settings.number("Number of connected scans", 1)) > 1:
         contents.warnings.append(
-            f"{path.name} is one of {count:g} connected scans, which are not joined: "
-            "each is reconstructed alone"
+            f"{path.name} is one of {count:g} {CONNECTED}, and is reconstructed alone; "
+            "`recon run` joins them if it is given their folder"
         )
     if rotation := settings.number("Image Rotation", 0):
         contents.warnings.append(

@@ -38,6 +38,8 @@ _ANGLE_FILE = re.compile(r"(?:angles?|thetas?)\.(?:txt|csv)", re.IGNORECASE)
 _FILLERS = r"before|after|start|end|pre|post|fields?|frames?|images?|current|[\W\d_]"
 # ESRF's averages of the flats or darks that lie beside them.
 _AVERAGE = re.compile(r"(?:refhst.*|darkhst.*|dark)\.edf(?:\.gz)?", re.IGNORECASE)
+# The most files that a detector is taken to be writing at once.
+_IN_WRITING = 16
 _MOTORS = ("srot", "somega")
 _BY_INDEX = {"a series is ordered by the index in its names, not by their first number": 1}
 _SPLIT = {"the first file of a split stack is used though it has no number": 1}
@@ -54,6 +56,8 @@ def sniff(location: ScanLocation) -> bool:
 def read(location: ScanLocation) -> ScanContents:
     path, raw = location.path, location.raw
     images, others = names.list_files(path, any_suffix=bool(raw))
+    if location.is_growing:
+        images = _whole_files(images, location)
     marks = _marks(images)
     ignored = _words_of_sample(marks)
     kinds = _by_kind(images, marks, ignored)
@@ -72,7 +76,7 @@ def read(location: ScanLocation) -> ScanContents:
         contents.warnings.append(series.order_warning)
     contents.angles = motor_angles(views) or contents.angles
     if not contents.angles and path.is_dir():
-        use_angle_file(others, contents)
+        use_angle_file(others, contents, location.is_growing)
 
     for kind in _WORDS:
         if files := [f for f in kinds[kind] if _AVERAGE.fullmatch(f.name)] or kinds[kind]:
@@ -94,6 +98,19 @@ def read(location: ScanLocation) -> ScanContents:
     return contents
 
 
+def _whole_files(images: list[Path], location: ScanLocation) -> list[Path]:
+    """Without any of the newest files that is cut short. The views then end at its gap."""
+    newest, short = sorted(images, key=lambda file: file.stat().st_mtime_ns)[-_IN_WRITING:], set()
+    for file in newest:
+        try:
+            series_layout([file], str(file), location.raw)
+        except InputError:
+            short.add(file)
+    if len(short) == len(images):
+        raise InputError(f"{location.path} has no whole frame yet")
+    return [file for file in images if file not in short]
+
+
 def motor_angles(frames: Sequence[Frame | None]) -> StoredAngles | None:
     """The rotation motor's positions in EDF headers. None unless each frame has a new one."""
     headers = {number: frame.fields or {} for number, frame in enumerate(frames) if frame}
@@ -113,13 +130,18 @@ def motor_angles(frames: Sequence[Frame | None]) -> StoredAngles | None:
     return None
 
 
-def use_angle_file(files: Sequence[Path], contents: ScanContents) -> None:
+def use_angle_file(files: Sequence[Path], contents: ScanContents, is_growing: bool = False) -> None:
     """Take the angles from a file such as `angles.txt`, if there is one and it fits the views."""
     if len(found := [file for file in files if _ANGLE_FILE.fullmatch(file.name)]) != 1:
         return
     try:
         contents.angles = read_angle_file(found[0])
-        resolve_angles(contents, contents.projections, Options(), Messages(show=None))
+        resolve_angles(
+            contents,
+            contents.projections,
+            Options(allow_incomplete=is_growing),
+            Messages(show=None),
+        )
     except InputError as error:
         contents.angles = None
         contents.notes.append(f"the angles in {found[0].name} are not used: {error}")

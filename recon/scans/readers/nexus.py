@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import posixpath
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 from gdsbatch import InputError, toolkit
 from gdsbatch.toolkit import lazy_module, open_layout
 from recon.scans.contents import ScanContents, ScanLocation, StoredAngles
+from recon.scans.growing import frames_so_far
 from recon.scans.hdf5_metadata import (
     find_quantity,
     kiloelectronvolts_in,
@@ -71,10 +73,13 @@ def _read_entry(
     every = Stack(open_layout(path, chosen.frames))
     place = chosen.key + "_control" if _size(nodes.get(chosen.key + "_control")) else chosen.key
     key = per_frame(toolkit.find_dataset(file, place), f"{path}::{place}").ravel()
-    if len(key) != len(every):
+    listed = key
+    if location.is_growing:
+        key = key[: frames_so_far(every)]
+    elif len(key) != len(every):
         raise InputError(
             f"{path}::{place} has {len(key)} entries, but there are {len(every)} frames; "
-            "the scan may have been aborted"
+            "the scan may have been aborted. `allow_incomplete=True` uses the views so far"
         )
     if len(odd := key[~np.isin(key, (_VIEW, _FLAT, _DARK, *_UNUSED))]):
         raise InputError(f"{path}::{place} holds {odd[0]}; 0 is a view, 1 a flat and 2 a dark")
@@ -97,6 +102,8 @@ def _read_entry(
     )
     views = every.part(np.flatnonzero(is_view))
     contents = ScanContents(views, path, is_view=is_view, warnings=warnings)
+    if len(key) < len(listed):
+        contents.lacks_frames, contents.listed_views = True, int((listed == _VIEW).sum())
     if every.mirrored:
         flipped = " and ".join(sorted(every.mirrored))
         contents.notes.append(f"the {flipped} are stored flipped, and are read in reverse")
@@ -109,7 +116,14 @@ def _read_entry(
     if unused := int(np.isin(key, _UNUSED).sum()):
         contents.notes.append(f"{unused} frames marked as invalid or for alignment are left out")
     if location.wanted == "view":
-        contents.angles = _angles(inside, is_view, contents)
+        contents.angles = angles = _angles(inside, is_view, contents)
+        if angles and location.is_growing and angles.values.size >= len(key):
+            # There is one for each frame, unless their number is that of the listed views.
+            is_of_views = angles.values.size == (listed == _VIEW).sum() != len(listed)
+            values = np.ravel(angles.values)
+            contents.angles = replace(
+                angles, values=values if is_of_views else values[: len(key)][is_view]
+            )
         contents.unapplied = nexus_fields.read_translations(inside, is_view)
         nexus_fields.read_stated_center(inside, detector, contents)
         _read_geometry(inside, posixpath.dirname(chosen.frames), contents)

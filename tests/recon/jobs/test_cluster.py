@@ -238,3 +238,12 @@ def test_workers_share_only_slices_that_are_solved_apart(scan, client, tmp_path,
     assert relative_error(read_volume(tmp_path / "out.h5"), alone.volume) < 1e-5
     assert shared.residuals == pytest.approx(alone.residuals, rel=1e-4)
     assert any("one process is used" in note for note in shared.notes) == (algorithm == "tv")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("series", ["30:12", "90"])
+def test_workers_share_a_series(scan, client, tmp_path, series):
+    options = OPTIONS | {"series": series, "slices": "3:10"}
+    recon.reconstruct(scan, tmp_path / "out.npy", client=client, **options)
+    expected = recon.reconstruct(scan, **options).volume
+    assert relative_error(np.load(tmp_path / "out.npy"), expected) < 1e-5

@@ -1,0 +1,76 @@
+"""Scans that are still being written: which frames are there, and whether they stay the same."""
+
+import bisect
+import math
+import os
+from collections import defaultdict
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+
+from gdsbatch import InputError
+from gdsbatch.toolkit import CPU, File
+from recon.scans.loading import FrameLoader
+from recon.scans.stacks import Stack
+
+_SAMPLE_BYTES, _MOST_SAMPLES = 256, 4096
+
+
+def frames_so_far(stack: Stack) -> int:
+    """How many frames were written, from the first on. Room that was set aside holds the fill."""
+    count = int(min(stack.unwritten(), default=len(stack)))
+    if not stack.layout or not count:
+        return count
+    loader, fill = FrameLoader(CPU, "posix", CPU.memory_limit(None)), stack.layout.fill
+
+    def is_blank(frame: int) -> bool:
+        key = np.array([frame]), range(stack.shape[1]), range(stack.shape[2])
+        with closing(loader.stream(stack, [key], loader.limit)) as frames:
+            values = next(frames)
+        return bool(np.array_equal(values, np.full_like(values, fill), equal_nan=True))
+
+    return bisect.bisect(range(count), False, key=is_blank) if is_blank(count - 1) else count
+
+
+class Samples:
+    """A few bytes of frames as they were stored. They tell a file's growth from its rewriting."""
+
+    def __init__(self) -> None:
+        self._bytes: dict[Path, dict[int, bytes]] = defaultdict(dict)
+        self._files: dict[Path, File] = {}
+
+    def add(self, stack: Stack, count: int) -> None:
+        """Sample the first `count` frames. A chunk that may still be filling is left out."""
+        layout = stack.layout
+        if not layout or layout.fallback or stack.axes[0] != "views" or not count:
+            return
+        chunk, file, offset, size, _ = layout.extents
+        depth, stop = layout.chunks[0], int(stack.frames[:count].max()) + 1
+        first = chunk // math.prod(layout.grid[1:]) * depth
+        frames = np.clip(stop - first, 0, depth)
+        for n in np.flatnonzero(frames == depth if layout.filters else frames)[:_MOST_SAMPLES]:
+            home, each = layout.files[file[n]], int(size[n]) // (1 if layout.filters else depth)
+            self._files.setdefault(home.path, home)
+            starts = offset[n] + each * np.arange(1 if layout.filters else frames[n])
+            for start in (starts + max(each - _SAMPLE_BYTES, 0) // 2).tolist():
+                if start not in (known := self._bytes[home.path]):
+                    known[start] = _read(home.path, start, min(_SAMPLE_BYTES, each))
+
+    def has_only_grown(self, path: Path) -> bool:
+        """Whether it is the same file, no shorter, and with every sampled byte as it was."""
+        with suppress(InputError, OSError, KeyError):
+            before, now = self._files[path], File.at(path)
+            samples = self._bytes[path].items()
+            is_same = all(_read(path, start, len(data)) == data for start, data in samples)
+            return is_same and now.inode == before.inode and now.size >= before.size
+        return False
+
+    def rewritten(self) -> list[Path]:
+        changed = (path for path, file in self._files.items() if not file.is_unchanged())
+        return [path for path in changed if not self.has_only_grown(path)]
+
+
+def _read(path: Path, offset: int, size: int) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), size, offset)

@@ -1,0 +1,279 @@
+"""Scans that are still being written, by another process or into a folder."""
+
+import json
+import logging
+import os
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import h5py
+import numpy as np
+import pytest
+import tifffile
+
+import gdsbatch
+import recon
+from gdsbatch import Error
+from recon.jobs.batch import watching
+from recon.scans.stacks import Stack
+from tests.commands import refusal
+from tests.events import wait_until
+from tests.recon.jobs.stopping import names_in
+from tests.truth import counts_scan, read_volume, relative_error, write_scan
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+VIEWS, CENTER = 60, {"center": 24.25}
+SCAN = counts_scan(VIEWS, 6, 48, 24.25, "u2")
+
+
+def expected(count=VIEWS):
+    frames = {"flats": SCAN["data_white"], "darks": SCAN["data_dark"]}
+    scan = recon.Scan(SCAN["data"][:count], SCAN["theta"][:count], **frames)
+    return recon.reconstruct(scan, **CENTER).volume
+
+
+def _write_swmr(path, kind, pipe):
+    """Each number that it is sent is how many views there should then be."""
+    with h5py.File(path, "w", libver="latest") as file:
+        for name in ("data_white", "data_dark"):
+            file[f"exchange/{name}"] = SCAN[name]
+        shape, depth = SCAN["data"].shape, 4 if kind in ("gzip", "set aside") else 1
+        data = file.create_dataset(
+            "exchange/data", (VIEWS * (kind == "set aside"), *shape[1:]), "u2",
+            maxshape=(None, *shape[1:]), chunks=(depth, *shape[1:]),
+            compression="gzip" if kind == "gzip" else None,
+        )  # fmt: skip
+        listed = SCAN["theta"][: 0 if kind == "growing angles" else None]
+        theta = file.create_dataset("exchange/theta", data=listed, maxshape=(None,), chunks=(64,))
+        theta.attrs["units"], file.swmr_mode, done = "degrees", True, 0
+        while count := pipe.recv():
+            data.resize(max(count, len(data)), axis=0)
+            data[done:count], done = SCAN["data"][done:count], count
+            theta.resize((max(count, len(theta)),))
+            theta[:count] = SCAN["theta"][:count]
+            file.flush()
+            pipe.send(count)
+    pipe.send(0)
+
+
+@pytest.fixture
+def swmr(children, tmp_path):
+    """`swmr(kind)` starts a writer, and gives the function that makes it write."""
+    started = []
+
+    def start(kind="listed"):
+        ours, theirs = children.Pipe()
+        started.append(
+            children.Process(target=_write_swmr, args=(tmp_path / "live.h5", kind, theirs))
+        )
+        started[-1].start()
+        return lambda count: (ours.send(count), ours.recv())
+
+    yield start
+    for child in started:
+        child.kill()
+
+
+@contextmanager
+def following(caplog, *arguments, **options):
+    """Gives the job's future, and a function that waits until it has seen so many views."""
+    with caplog.at_level(logging.INFO, "recon"), ThreadPoolExecutor(1) as thread:
+        job = thread.submit(
+            recon.reconstruct, *arguments, follow=True, **{"idle": 20} | CENTER | options
+        )
+        yield job, lambda n: wait_until(lambda: f"following: {n} of" in caplog.text or job.done())
+
+
+@pytest.mark.parametrize("kind", ["listed", "gzip", "set aside", "growing angles"])
+def test_the_views_so_far_of_an_open_file(swmr, tmp_path, kind):
+    write, path = swmr(kind), tmp_path / "live.h5"
+    write(41)
+    with gdsbatch.open(path, device="cpu") as array:
+        np.testing.assert_array_equal(array[40], SCAN["data"][40])
+    if kind != "growing angles":
+        with refusal("--allow-incomplete|never written"):
+            recon.reconstruct(path, **CENTER)
+
+    def grow(block, rows):
+        write(50)
+        return block
+
+    result = recon.reconstruct(path, allow_incomplete=True, steps=[recon.Step(grow)], **CENTER)
+    assert relative_error(result.volume, expected(41)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["listed", "gzip", "set aside"])
+def test_a_followed_file_ends_at_its_count_though_it_stays_open(
+    swmr, tmp_path, caplog, device, kind
+):
+    write = swmr(kind)
+    with following(caplog, tmp_path / "live.h5", tmp_path / "out.h5", device=device) as (job, seen):
+        for count in (1, 22, 59):
+            write(count)
+            seen(count)
+        assert not job.done()
+        write(VIEWS)
+        assert not any("has not changed" in note for note in job.result().notes)
+    assert relative_error(read_volume(tmp_path / "out.h5"), expected()) < 1e-5
+
+
+def test_a_followed_scan_is_read_while_it_grows(swmr, tmp_path, caplog, monkeypatch):
+    write, asked, index = swmr(), [], Stack.index
+    # The check of the geometry reads a few views of its own.
+    monkeypatch.setattr("recon.pipeline.resolving.check_views", lambda *_: None)
+    write(10)
+    with following(caplog, tmp_path / "live.h5") as (job, seen):
+        seen(10)
+        write(VIEWS)
+        seen(VIEWS)
+        monkeypatch.setattr(
+            "recon.scans.stacks.Stack.index",
+            lambda s, key: asked.append(len(key[0])) or index(s, key),
+        )
+        assert relative_error(job.result().volume, expected()) < 1e-5
+    assert 0 < max(asked) < VIEWS
+
+
+@pytest.mark.parametrize(("kind", "count", "message"), [
+    ("listed", 40, "60 angles for 40 views"),
+    ("set aside", 58, "only 58 of its 60 frames"),
+    ("growing angles", 40, "cover 120 of the 180 degrees"),
+])  # fmt: skip
+def test_a_writer_that_stalls_leaves_no_volume(swmr, tmp_path, kind, count, message):
+    swmr(kind)(count)
+    options = CENTER | {"follow": True, "idle": 0.1}
+    with pytest.raises(Error, match=f"has not changed for 0.1 s.*{message}"):
+        recon.reconstruct(tmp_path / "live.h5", tmp_path / "out.h5", **options)
+    assert names_in(tmp_path) == ["live.h5"]
+    partial = recon.reconstruct(tmp_path / "live.h5", allow_incomplete=True, **options)
+    assert relative_error(partial.volume, expected(count)) < 1e-5
+
+
+def test_with_no_count_it_ends_once_the_arc_is_covered_and_nothing_comes(swmr, tmp_path):
+    swmr("growing angles")(VIEWS)
+    result = recon.reconstruct(tmp_path / "live.h5", follow=True, idle=0.1, **CENTER)
+    assert relative_error(result.volume, expected()) < 1e-5
+
+
+def test_a_rewritten_file_ends_the_job(swmr, tmp_path, caplog):
+    write, path = swmr(), tmp_path / "live.h5"
+    write(30)
+    write(0)
+    with following(caplog, path, tmp_path / "out.h5") as (job, seen):
+        seen(30)
+        write_scan(tmp_path / "other.h5", **SCAN | {"data": SCAN["data"][::-1]})
+        path.write_bytes((tmp_path / "other.h5").read_bytes())
+        with pytest.raises(Error, match="rewritten"):
+            job.result()
+    assert names_in(tmp_path) == ["live.h5", "other.h5"]
+
+
+def test_frames_that_change_during_the_run_are_no_growth(tmp_path):
+    path = write_scan(tmp_path / "a.h5", **SCAN)
+
+    def rewrite(block, rows):
+        with h5py.File(path, "r+") as file:
+            file["exchange/data"][20] += 1
+        return block
+
+    with pytest.raises(Error, match="changed after it was opened"):
+        recon.reconstruct(path, allow_incomplete=True, steps=[recon.Step(rewrite)], **CENTER)
+
+
+def test_an_unfinished_nxtomo(tmp_path):
+    frames = np.concatenate([SCAN[name] for name in ("data_dark", "data_white", "data")])
+    with h5py.File(tmp_path / "a.nxs", "w") as file:
+        file["entry/instrument/detector/data"] = frames[:46]
+        file["entry/instrument/detector/image_key"] = np.repeat([2, 1, 0], [3, 3, VIEWS])
+        file["entry/sample/rotation_angle"] = np.r_[np.zeros(6), SCAN["theta"]]
+        file["entry/sample/rotation_angle"].attrs["units"] = "degree"
+    result = recon.reconstruct(tmp_path / "a.nxs", allow_incomplete=True, **CENTER)
+    assert relative_error(result.volume, expected(40)) < 1e-5
+    assert "40 of the 60 views are written so far" in result.notes
+
+
+def write_frames(folder, numbers):
+    folder.mkdir(exist_ok=True)
+    for kind, name in (("flat", "data_white"), ("dark", "data_dark")):
+        if not (folder / f"{kind}_0.tif").exists():
+            tifffile.imwrite(folder / f"{kind}_0.tif", SCAN[name][0])
+    for number in numbers:
+        tifffile.imwrite(folder / f"p_{number:03d}.tif", SCAN["data"][number])
+
+
+def test_a_followed_folder_never_takes_half_a_frame(tmp_path, caplog):
+    folder, angles = tmp_path / "frames", tmp_path / "angles.txt"
+    np.savetxt(angles, SCAN["theta"])
+    with following(caplog, folder, angles=angles) as (job, seen):
+        write_frames(folder, [*range(30), 31])
+        # One file has its room but not yet its values, and another is cut short.
+        tifffile.imwrite(folder / "p_010.tif", 0 * SCAN["data"][0] + 1)
+        (folder / "p_030.tif").write_bytes((folder / "p_029.tif").read_bytes()[:400])
+        seen(30)
+        write_frames(folder, [10, *range(30, VIEWS)])
+        assert relative_error(job.result().volume, expected()) < 1e-5
+
+
+@pytest.mark.parametrize("count", [VIEWS, 45])
+def test_a_range_of_angles_is_trusted_only_if_the_views_close(tmp_path, count):
+    write_frames(tmp_path / "frames", range(count))
+    options = CENTER | {"angles": "0:180", "follow": True, "idle": 0.1}
+    if count == VIEWS:
+        assert (
+            relative_error(recon.reconstruct(tmp_path / "frames", **options).volume, expected())
+            < 1e-5
+        )
+        return
+    with pytest.raises(Error, match="does not count the views"):
+        recon.reconstruct(tmp_path / "frames", **options)
+
+
+def test_a_watching_batch_takes_each_scan_once_it_is_whole(swmr, tmp_path, command, monkeypatch):
+    monkeypatch.setattr(watching, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(watching, "REST_SECONDS", 0.05)
+    write, out = swmr("growing angles"), tmp_path / "out"
+    write(VIEWS - 1)
+    write_scan(tmp_path / "first.h5", **SCAN)
+    write_scan(tmp_path / "aborted.h5", **SCAN | {"data": SCAN["data"][:9]})
+
+    def go_on():
+        wait_until((out / "first.h5").exists)
+        write(VIEWS)
+        write(0)
+        shutil.copy(tmp_path / "first.h5", tmp_path / "later.h5")
+
+    (thread := threading.Thread(target=go_on)).start()
+    flags = "--watch", "--idle", 1.5, "--center", 24.25, "--json"
+    ended = command("recon", "batch", tmp_path, "-o", out, *flags)
+    thread.join()
+    rows = {os.path.basename(row["scan"]): row for row in json.loads(ended.stdout)["scans"]}
+    assert (ended.returncode, rows.pop("aborted.h5")["status"]) == (1, "failed")
+    assert sorted(rows) == ["first.h5", "later.h5", "live.h5"]
+    for name in rows:
+        assert relative_error(read_volume(out / name), expected()) < 1e-5
+
+
+def test_a_batch_shares_a_centre_and_a_range_also_when_it_is_run_again(tmp_path, command):
+    for name, center, power in (("a", 24, 1), ("b", 24.5, 2), ("c", 30, 1)):
+        datasets = counts_scan(VIEWS, 2, 48, center)
+        light = (datasets["data"] / datasets["data_white"][0]) ** power
+        write_scan(tmp_path / f"{name}.h5", data=light, theta=datasets["theta"])
+    flags = "-o", tmp_path / "out", "--values", "transmission", "--dtype", "uint8", "--json"
+
+    def batch():
+        ended = command(
+            "recon", "batch", tmp_path / "*.h5", *flags, "--share", "center,output-range"
+        )
+        return json.loads(ended.stdout)["scans"]
+
+    results = [row["result"] for row in batch()]
+    assert len({(each["center"], *each["output_range"]) for each in results}) == 1
+    assert results[0]["center"] == pytest.approx(24.5, abs=0.3)
+    assert max(each["clipped_fraction"] for each in results) < 1e-3
+    shutil.copy(tmp_path / "c.h5", tmp_path / "d.h5")
+    rows = batch()
+    assert [row["status"] for row in rows] == ["skipped"] * 3 + ["done"]
+    assert rows[-1]["result"]["center"] == results[0]["center"]
