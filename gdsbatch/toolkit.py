@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from gdsbatch.formats.series import series_frames, series_layout
     from gdsbatch.formats.txrm import Txrm, open_txrm
     from gdsbatch.formats.volumes import format_for
-    from gdsbatch.formats.volumes.base import Description, SliceMap
-    from gdsbatch.formats.volumes.tiff_folder import slice_names, time_point_names
+    from gdsbatch.formats.volumes.base import Description, SliceMap, slice_names, time_point_names
     from gdsbatch.formats.zarr import find_array, read_small
     from gdsbatch.read.array import DiskArray
     from gdsbatch.read.counts import Counts

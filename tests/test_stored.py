@@ -37,6 +37,15 @@ def test_a_volume_opens_whole(expected, name):
 
 
 @every_format
+def test_a_volume_converts_and_gives_its_settings(expected, name):
+    recon.convert(f"volumes/{name}", "copy.npy")
+    np.testing.assert_array_equal(np.load("copy.npy"), expected)
+    with pytest.warns(UserWarning, match="does not record whether its scan's files gave"):
+        again = recon.reconstruct("scan.h5", config=f"volumes/{name}")
+    assert relative_error(again.volume, expected) < 1e-5
+
+
+@every_format
 def test_a_volume_is_replaced_only_by_a_whole_one_and_on_request(expected, name):
     output = Path("volumes", name)
     with refusal("--overwrite"):

@@ -256,8 +256,10 @@ def preview(
         Slices, or the corrected views, the sinograms or the flat that they are made from.
     output_range
         The values that are black and white.
-    follow, idle
+    follow
         Wait for a scan that is being written, as `reconstruct` does.
+    idle
+        The seconds without a change after which that wait ends.
     steps
         Your own corrections.
     overwrite

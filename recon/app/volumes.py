@@ -44,9 +44,10 @@ def convert(
         A `Volume`, or the path of one. Every time point of a series is copied.
     output
         A `.h5`, `.tif`, `.zarr` or `.npy`, or a folder for TIFF slices.
-    slices, region
-        Only these slices ("A:B"), and this part of each ("Y0:Y1,X0:X1"). They index the volume as
-        it is stored, before any binning.
+    slices
+        Only these slices, as "A:B". They index the volume as it is stored, before any binning.
+    region
+        Only this part of each, as "Y0:Y1,X0:X1".
     bin
         Average cubes with this many voxels along an edge.
     dtype
@@ -57,8 +58,20 @@ def convert(
         Compress a `.zarr` output, without loss.
     dataset
         The array, in an HDF5 file or Zarr store that has several.
-    overwrite, strict, quiet, verbose, device, engine, memory_limit
-        As for `reconstruct`.
+    overwrite
+        Replace an existing output, once the new one is whole.
+    strict
+        Fail on any warning.
+    quiet
+        Show no progress.
+    verbose
+        Log each read to standard error.
+    device
+        "auto" (a GPU if one can be used), "cpu", "cuda" or "cuda:N".
+    engine
+        "auto", "cufile", "kvikio" or "posix".
+    memory_limit
+        The most device memory to use, in bytes or as text such as "8GiB".
 
     Returns
     -------
@@ -104,10 +117,28 @@ def stitch(
         A `.h5`, `.tif`, `.zarr` or `.npy`, or a folder for TIFF slices.
     overlap
         The slices that neighbours share: "auto", one number, or one for each pair.
-    dtype, output_range, compress, dataset
-        As for `convert`.
-    overwrite, strict, quiet, verbose, device, engine, memory_limit
-        As for `reconstruct`.
+    dtype
+        The new type. By default, that of the first volume.
+    output_range
+        What the integers span. By default, the ranges of all the volumes.
+    compress
+        Compress a `.zarr` output, without loss.
+    dataset
+        The array, in HDF5 files or Zarr stores that have several.
+    overwrite
+        Replace an existing output, once the new one is whole.
+    strict
+        Fail on any warning.
+    quiet
+        Show no progress.
+    verbose
+        Log each read to standard error.
+    device
+        "auto" (a GPU if one can be used), "cpu", "cuda" or "cuda:N".
+    engine
+        "auto", "cufile", "kvikio" or "posix".
+    memory_limit
+        The most device memory to use, in bytes or as text such as "8GiB".
 
     Returns
     -------

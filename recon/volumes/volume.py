@@ -185,6 +185,13 @@ class Volume(DiskArray):
 
     Indexing gives the numbers as they are stored, and `values` turns those into physical values.
 
+    Parameters
+    ----------
+    stored
+        Where its values lie. Call `open_volume`, which finds that, and not this class.
+    options
+        Those of `open_volume`, parsed.
+
     Attributes
     ----------
     record : dict

@@ -156,6 +156,15 @@ def own_record(text: bytes | str, *keys: str) -> dict[str, Any] | None:
     return record if isinstance(record, dict) and record.get("program") == "gdsbatch" else None
 
 
+def slice_names(first: int, count: int) -> list[str]:
+    return [f"slice_{index:05d}.tif" for index in range(first, first + count)]
+
+
+def time_point_names(count: int) -> list[str]:
+    digits = max(len(str(count - 1)), 5)
+    return [f"time_{index:0{digits}d}" for index in range(count)]
+
+
 def slices_of(record: dict[str, Any]) -> range:
     """The numbers of an output's slices. In a series, every time point has the same ones."""
     first = record["first_slice"]

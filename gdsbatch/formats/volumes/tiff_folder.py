@@ -18,7 +18,9 @@ from gdsbatch.formats.volumes.base import (
     check_is_image_stack,
     file_per_slice,
     own_record,
+    slice_names,
     slices_of,
+    time_point_names,
     unless_damaged,
 )
 from gdsbatch.runtime.durable import TEMPORARY, sync, write_whole
@@ -26,15 +28,6 @@ from gdsbatch.runtime.many_files import reserve_all
 from gdsbatch.runtime.sizes import BLOCK, MIB, round_up
 
 RECORD = "gdsbatch.json"
-
-
-def slice_names(first: int, count: int) -> list[str]:
-    return [f"slice_{index:05d}.tif" for index in range(first, first + count)]
-
-
-def time_point_names(count: int) -> list[str]:
-    digits = max(len(str(count - 1)), 5)
-    return [f"time_{index:0{digits}d}" for index in range(count)]
 
 
 def _slice_paths(record: dict[str, Any]) -> list[str]:

@@ -169,12 +169,18 @@ def test_the_public_names():
         "Projector",
         "Scan",
         "Step",
+        "Volume",
         "align",
+        "convert",
+        "export",
         "fbp",
         "find_center",
         "open_scan",
+        "open_volume",
         "preview",
         "reconstruct",
+        "stitch",
         "tune",
+        "view",
     ]
     assert all(callable(getattr(recon, name)) for name in dir(recon))

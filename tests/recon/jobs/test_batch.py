@@ -32,8 +32,8 @@ def scans(tmp_path):
 
 
 def batch(scans, folder, suffix=".h5", **options):
-    jobs = Batch(entries_named([f"{scans}/*.h5"]), folder, suffix, options, lambda line: None)
-    jobs.run()
+    jobs = Batch(folder, suffix, options, lambda line: None)
+    jobs.run(entries_named([f"{scans}/*.h5"]))
     return [row.status for row in jobs.rows], jobs
 
 
@@ -136,7 +136,7 @@ def test_the_report_is_saved_at_once_but_not_for_every_scan(tmp_path, monkeypatc
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Batch(entries, tmp_path / "out", ".h5", {}, say).run()
+        Batch(tmp_path / "out", ".h5", {}, say).run(entries)
     assert len(saved) == 2
     rows = json.loads((tmp_path / "out/report.json").read_text())["scans"]
     assert [row["status"] for row in rows] == ["failed"] * 31 + ["waiting"] * 9

@@ -133,8 +133,9 @@ def test_a_followed_scan_is_read_while_it_grows(swmr, tmp_path, caplog, monkeypa
             "recon.scans.stacks.Stack.index",
             lambda s, key: asked.append(len(key[0])) or index(s, key),
         )
-        assert relative_error(job.result().volume, expected()) < 1e-5
+        volume = job.result().volume
     assert 0 < max(asked) < VIEWS
+    assert relative_error(volume, expected()) < 1e-5
 
 
 @pytest.mark.parametrize(("kind", "count", "message"), [
