@@ -8,8 +8,8 @@ from typing import Any, Unpack
 from gdsbatch import InputError
 from gdsbatch.toolkit import PendingOutput, lazy_module, user_path
 from recon.app.entry_points import ScanOrPath, entry_point, parse_keywords
-from recon.jobs.cluster import connected, open_for
-from recon.jobs.following import Follower
+from recon.jobs.cluster import connected
+from recon.jobs.opening import open_for
 from recon.jobs.resumable import ResumableRun
 from recon.pipeline.aligning import aligned
 from recon.pipeline.in_memory import reconstruct_in_memory
@@ -71,12 +71,7 @@ def reconstruct(
         raise InputError("workers write their own slices, so they need an output path")
     if parsed.get("compress"):
         raise InputError("`compress=` needs an output named .zarr")
-    messages = Messages()
-    follower = Follower(scan, parsed, may_hold=True) if parsed.get("follow") else None
-    request, context = open_request(
-        follower.wait(messages) if follower else scan, parsed, messages, steps
-    )
-    context = follower.serve(context, request.selection.scan) if follower else context
+    request, context, _ = open_for(None, scan, parsed, Messages(), steps)
     return reconstruct_in_memory(request, context)
 
 
@@ -101,15 +96,12 @@ def reconstruct_to_disk(
             )
 
         return _joining.reconstruct_connected(parts, output, options, messages, one)
-    follower = Follower(scan, options, may_hold=not client) if options.get("follow") else None
-    if follower:
+    if options.get("follow"):
         # A mistake in the output should not come to light only when the scan has ended.
         whole = {name: options.get(name, False) for name in ("overwrite", "compress")}
         PendingOutput(output, **whole).check_replaceable()
     with connected(options, client) as offered:
-        scan = follower.wait(messages) if follower else scan
         request, context, workers = open_for(offered, scan, options, messages, steps)
-        context = follower.serve(context, request.selection.scan) if follower else context
         run = ResumableRun(request, context, output, workers)
         return run.finish(run.compute())
 

@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 
 from gdsbatch import Error, InputError, StorageError
 from gdsbatch.toolkit import (
-    CPU,
     MIB,
     Array,
     Counts,
@@ -38,21 +37,18 @@ from gdsbatch.toolkit import (
     round_up,
     write_at,
 )
-from recon.algorithms.solvers.choice import SOLVERS
 from recon.jobs.checkpoints import save_progress
 from recon.pipeline.checks import check_route
 from recon.pipeline.context import Context
 from recon.pipeline.dispatch import job_of, plan_of, run_to
 from recon.pipeline.job import Job
 from recon.pipeline.progress import Advance, no_progress
-from recon.pipeline.request import JobRequest, open_request
+from recon.pipeline.request import JobRequest
 from recon.pipeline.result import result_of
 from recon.prepare.calibration import UsableFrames
 from recon.prepare.damage import Tallies
-from recon.prepare.steps import Step
 from recon.scans.loading import FrameLoader
 from recon.settings.messages import Messages
-from recon.settings.parsing import Automatic
 
 dask, distributed = lazy_module("dask"), lazy_module("distributed")
 resource_tracker = lazy_module("multiprocessing.resource_tracker")
@@ -297,33 +293,6 @@ def _accept(outcome: _TaskResult, context: Context, journal: Journal) -> None:
     for note in outcome.messages.notes:
         context.messages.note(note)
     save_progress(journal, context.damage, [outcome.slices])
-
-
-def open_for(
-    workers: Workers | None,
-    scan: Any,
-    options: dict[str, Any],
-    messages: Messages,
-    steps: Sequence[Step] = (),
-) -> tuple[JobRequest, Context, Workers | None]:
-    """`open_request`, and the workers if they can share the job. This process then uses no GPU."""
-    if workers:
-        request, context = open_request(scan, options, messages, steps, CPU)
-        if not request.options.iterates or _has_independent_slices(request):
-            return request, context, workers
-        messages.note(
-            "iterating joins these slices, so one process is used. Workers can share only "
-            '`algorithm="sirt"` with a number of `iterations=`, for a parallel beam on a circle'
-        )
-    return *open_request(scan, options, messages, steps), None
-
-
-def _has_independent_slices(request: JobRequest) -> bool:
-    """Known before the centre is. A roll and shifts are undone before the solver sees them."""
-    options, orbit = request.options, request.trajectory.orbit
-    is_plain = orbit.is_circle and not (orbit.source or request.trajectory.path)
-    is_plain = is_plain and not isinstance(options.axis_tilt, Automatic)
-    return is_plain and SOLVERS[options.algorithm].keeps_slices_apart and bool(options.iterations)
 
 
 @contextmanager

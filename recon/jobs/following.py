@@ -31,7 +31,7 @@ POLL_SECONDS, _SETTLE_SECONDS = 0.05, 0.2
 # The share of the memory limit that may hold views.
 _HELD = 0.5
 # With any of these, the job reads only a part of each view, or reads it elsewhere.
-_NOT_HELD = ("slices", "rows", "views", "series", "workers", "scheduler", "dry_run")
+_NOT_HELD = ("slices", "rows", "views", "series", "dry_run")
 
 
 class Follower:

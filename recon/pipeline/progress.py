@@ -45,7 +45,7 @@ class _Count:
 
     @property
     def is_complete(self) -> bool:
-        return self.done > self.total - 0.5
+        return self.done > self.total - (1e-6 if self._text else 0.5)
 
     def text(self, has_ended: bool = False) -> str:
         seconds = time.monotonic() - self._start

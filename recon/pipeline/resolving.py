@@ -90,9 +90,8 @@ def _with_problem(job: Job, context: Context) -> Job:
     request, geometry, device = job.request, job.geometry, context.device
     uses_counts = SOLVERS[request.options.algorithm].uses_counts
     row = Footprint(job, device, [job.slices[:1]], False, False, 0)
-    if context.loader.limit < (
-        needed := 2 * (row.preparing(len(geometry.path), 1) + row.reading(len(geometry.path), 1))
-    ):
+    views = len(geometry.path)
+    if context.loader.limit < (needed := 2 * (row.preparing(views, 1) + row.reading(views, 1))):
         raise _refusal(job, context, needed)
     with device.nvtx_range("surveying the scan"):
         survey = survey_scan(
@@ -117,10 +116,8 @@ def _refusal(job: Job, context: Context, needed: int) -> InputError:
 
 
 def _sampled_span(job: Job, context: Context) -> tuple[float, float]:
-    count, samples = (
-        _SAMPLES if job.geometry.slices_are_rows and not job.problem else _COSTLY_SAMPLES,
-        [],
-    )
+    is_cheap = job.geometry.slices_are_rows and not job.problem
+    count, samples = _SAMPLES if is_cheap else _COSTLY_SAMPLES, []
     for place in sorted({len(job.slices) * (n + 1) // (count + 1) for n in range(count)}):
         # A sample slice may lie outside the beam. The run itself will report any other fault.
         quiet = Context(context.loader, Messages(show=None), context.clock)

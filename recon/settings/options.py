@@ -1,5 +1,6 @@
 """Every option, once. The Python keywords, the flags, the help and the record come from here."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -354,7 +355,8 @@ def recorded(value: Any) -> Any:
     return "(an array)"
 
 
-def specs(wanted: tuple[str, ...]) -> dict[str, Spec]:
+@functools.cache
+def specs(wanted: tuple[str, ...]) -> Mapping[str, Spec]:
     """The options that have one of these names, or are in one of these groups."""
     every = {each.name: each.metadata["spec"] for each in fields(Options)}
     return {name: spec for name, spec in every.items() if spec.group in wanted or name in wanted}

@@ -51,7 +51,7 @@ def option_flags(*names: str, **helps: str) -> Callable[[Callable[..., None]], C
     """
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        for name, spec in reversed(specs(names).items()):
+        for name, spec in reversed([*specs(names).items()]):
             default = getattr(Options, name)
             settings: dict[str, Any] = {"is_flag": True}
             if spec.metavar:

@@ -12,7 +12,8 @@ from gdsbatch.toolkit import as_flags, cause, format_size, free_space
 from recon.jobs.batch.lists import BatchItem
 from recon.jobs.batch.report import REPORT, Report, Row
 from recon.jobs.batch.sharing import shared_names, shared_values
-from recon.jobs.cluster import Workers, connected, open_for
+from recon.jobs.cluster import Workers, connected
+from recon.jobs.opening import open_for
 from recon.jobs.resumable import Computed, ResumableRun
 from recon.jobs.thumbnails import Thumbnail
 from recon.pipeline.context import Context
