@@ -1,4 +1,4 @@
-"""Compile every .cu file with NVRTC, for an old and a recent GPU. It needs no GPU."""
+"""Compile every .cu file with NVRTC, for a T4, an H200 and a Blackwell card. It needs no GPU."""
 
 import sys
 from pathlib import Path
@@ -22,7 +22,7 @@ def complaints(path: Path, architecture: str) -> str:
 
 def main() -> None:
     files = [path for top in ("gdsbatch", "recon", "tests") for path in Path(top).rglob("*.cu")]
-    found = [complaints(path, each) for path in files for each in ("sm_75", "sm_90")]
+    found = [complaints(path, each) for path in files for each in ("sm_75", "sm_90", "sm_120")]
     if any(found) or not files:
         sys.exit("\n".join(filter(None, found)) or "found no kernels")
     print(f"compiled {len(files)} kernel files")
