@@ -11,6 +11,7 @@ import click
 from benchmarks import (
     alignment,
     chasing,
+    cliffs,
     compressed,
     experiment,
     fits,
@@ -47,6 +48,8 @@ ON_THE_CPU: dict[str, Benchmark] = {
 ON_THE_GPU: dict[str, Benchmark] = {
     "P-kernel": kernels.p_kernel,
     "C-kernel": kernels.c_kernel,
+    "cliffs": cliffs.cliffs,
+    "small-fbp": kernels.small_fbp,
     "L-kernel": paths.l_kernel,
     "H-kernel": paths.h_kernel,
     "projecting": projecting.projecting,

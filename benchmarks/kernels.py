@@ -1,4 +1,4 @@
-"""P-kernel and C-kernel: the public `fbp`, from GPU memory to GPU memory."""
+"""P-kernel, C-kernel and a small job: the public `fbp`, from GPU memory to GPU memory."""
 
 import functools
 from collections.abc import Callable
@@ -101,3 +101,20 @@ def c_kernel(_: Path, rounds: int) -> None:
         differs_from_ASTRA_by=apart,
         from_float32_by=error,
     )
+
+
+def small_fbp(_: Path, rounds: int, device_name: str = "cuda") -> None:
+    """As a training loop calls it: many times, with the same geometry."""
+    device, calls = choose_device(device_name), 100
+    scan = Simulation(np.arange(180.0), 8, 256, 127.5, 3.5)
+    frames = scan.attenuation(range(180), device)
+    run = functools.partial(recon.fbp, frames, scan.angles, center=127.5)
+    first = run()
+
+    def loop() -> None:
+        for _ in range(calls):
+            run()
+        device.synchronize()
+
+    say("180 x 8 x 256", ms_a_call=[seconds(loop) / calls * 1e3 for _ in range(rounds)])
+    require(_difference(run(), first) < 1e-5, "a later call differs from the first")
