@@ -7,8 +7,9 @@ from unittest import mock
 import numpy as np
 
 import recon
-from benchmarks.common import ratios, require, say, seconds
-from gdsbatch.runtime.device import Array, Device, choose_device
+from benchmarks.common import ratios, require, say
+from benchmarks.kernels import gpu_seconds
+from gdsbatch.runtime.device import Array, choose_device
 from recon.algorithms.cone import Cone
 from recon.app.simulate import Simulation
 
@@ -39,20 +40,18 @@ def _cases(size: int) -> list[Case]:
     ]
 
 
-def _timed(frames: Array, angles: np.ndarray, device: Device, **options: Any) -> tuple[float, ...]:
+def _timed(frames: Array, angles: np.ndarray, device: str, **options: Any) -> tuple[float, ...]:
     """The seconds of a whole `fbp`, and those of its back-projection for each voxel and view."""
     project, spent = Cone.project, []
 
     def timed_project(*arguments: Any) -> None:
-        device.synchronize()
-        spent.append(seconds(lambda: (project(*arguments), device.synchronize())))
+        spent.append(gpu_seconds(lambda: project(*arguments), device))
 
     # The waits around each slab slow the whole, so that is timed in a run of its own.
     with mock.patch.object(Cone, "project", timed_project):
         updates = recon.fbp(frames, angles, **options).size * len(angles)
     require(spent, "the cone-beam algorithm was not used")
-    device.synchronize()
-    whole = seconds(lambda: (recon.fbp(frames, angles, **options), device.synchronize()))
+    whole = gpu_seconds(lambda: recon.fbp(frames, angles, **options), device)
     return whole, sum(spent) / updates
 
 
@@ -67,7 +66,8 @@ def cliffs(_: Path, rounds: int, size: int = 1024, device_name: str = "cuda") ->
         frames = scan.attenuation(range(size), device)
         # The first run compiles the kernels.
         runs = [
-            _timed(frames, angles, device, **settings, **case.volume) for _ in range(rounds + 1)
+            _timed(frames, angles, device_name, **settings, **case.volume)
+            for _ in range(rounds + 1)
         ]
         whole, an_update = zip(*runs[1:], strict=True)
         plain = plain or (whole, an_update)

@@ -14,10 +14,11 @@ from gdsbatch.runtime.device import Array, choose_device
 from recon.app.simulate import Simulation
 
 
-def gpu_seconds(work: Callable[[], Any]) -> float:
-    device = choose_device("cuda")
+def gpu_seconds(work: Callable[[], Any], device_name: str = "cuda") -> float:
+    """Until every stream has ended. "cpu" is for trying a benchmark without a GPU."""
+    device = choose_device(device_name)
     device.synchronize()
-    return seconds(lambda: (work(), device.xp.cuda.Device().synchronize()))
+    return seconds(lambda: (work(), device.is_gpu and device.xp.cuda.Device().synchronize()))
 
 
 def _alternating(
@@ -114,7 +115,7 @@ def small_fbp(_: Path, rounds: int, device_name: str = "cuda") -> None:
     def loop() -> None:
         for _ in range(calls):
             run()
-        device.synchronize()
 
-    say("180 x 8 x 256", ms_a_call=[seconds(loop) / calls * 1e3 for _ in range(rounds)])
+    spent = [gpu_seconds(loop, device_name) for _ in range(rounds)]
+    say("180 x 8 x 256", ms_a_call=[each / calls * 1e3 for each in spent])
     require(_difference(run(), first) < 1e-5, "a later call differs from the first")
