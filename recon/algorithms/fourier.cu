@@ -1,18 +1,21 @@
 // Fourier gridding: `grid_spectra` interpolates the projections' spectra, which lie on lines through
-// the origin, onto a square grid. After an inverse FFT, `crop` cuts the slices out of the grids.
+// the origin, onto a square grid.
 //
 // Sample k of a view lies at k times that view's step. It contributes to the grid points within
 // RADIUS along both axes, weighted by the "exponential of semicircle" window (Barnett et al. 2019).
 //
 // Layout: `spectra` is (pairs, views, length) and `grids` is (pairs, size, size), both complex and in
 // FFT order. A pair is two slices, as the real and the imaginary part.
-// Threads: a warp has a tile of 8 x 4 grid points, and a lane one point for all pairs, so each weight
-// is computed once and no atomics are needed. The warp walks along every line that crosses its tile,
-// and passes the samples and their weights through shared memory. Near the origin all lines cross,
-// so there a whole thread block shares one tile, and its warps divide the views among them. Those
-// blocks are launched first, since they take longest.
+// Threads: a warp has a tile of 8 x 4 grid points for all pairs, so each weight is computed once and no
+// atomics are needed. Each lane puts one of the samples that reach the tile in shared memory, with its
+// weights. Then each lane adds all of those to its own 4 points and 2 pairs. Near the origin all lines
+// cross, so there a whole thread block shares one tile, and its warps divide the views among them.
+// Those blocks are launched first, since they take longest.
 
-constexpr int PAIRS = 8, WARPS = 8, TILE_X = 8, TILE_Y = 4, CHUNK = 16;
+#ifndef GB
+#define GB 6
+#endif
+constexpr int PAIRS = 8, WARPS = 4, TILE_X = 8, TILE_Y = 4;
 constexpr float RADIUS = 3.0f, PI = 3.14159265358979f;
 
 // Lines are sorted by their direction, modulo pi. The steps are in grid points.
@@ -28,11 +31,12 @@ struct Problem {
     float beta;
 };
 
-// A warp's next samples and weights, in shared memory. The rows are padded to avoid bank conflicts.
-struct Stage {
-    float4 values[CHUNK][PAIRS / 2 + 1];
-    alignas(16) float across[TILE_X][CHUNK + 4], down[TILE_Y][CHUNK + 4];
-};
+// Its values two pairs at a time, and its weights four points at a time. The padding avoids bank conflicts.
+struct Sample { float4 values[PAIRS / 2], weights[TILE_X * TILE_Y / 4], padding; };
+
+// Which of those a lane adds up. Lanes that read the same are close enough to be served together.
+__device__ int own_values() { return threadIdx.x % 2 + threadIdx.x % 32 / 16 * 2; }
+__device__ int own_weights() { return threadIdx.x % 16 / 2; }
 
 __device__ float2 times(float2 a, float2 b) {
     return make_float2(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x);
@@ -40,19 +44,66 @@ __device__ float2 times(float2 a, float2 b) {
 
 // The window at this fraction of its radius. Beyond 1 the root is NaN, which saturates to zero.
 __device__ float weight(float distance, float exponent) {
-    float root;
+    float root, power;
     asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(1 - distance * distance));
-    return __saturatef(exp2f(fmaf(exponent, root, -exponent)));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(fmaf(exponent, root, -exponent)));
+    return __saturatef(power);
 }
 
-// Adds to `sum` the lines that cross the tile whose corner is (x0, y0): from line `skip` on, every
+// Sample `k` of a line, for the tile whose corner is (x0, y0). It is zero unless `is_there`.
+__device__ __forceinline__ void stage(
+    const Problem& p, const Line& line, int k, bool is_there, int x0, int y0, Sample& sample) {
+    const int index = !is_there ? 0 : k < 0 ? k + p.length : k, pairs = is_there ? p.pairs : 0;
+    const long long pitch = (long long)p.views * p.length;
+    const float2* source = p.spectra + (long long)line.view * p.length + index;
+    float2 values[PAIRS];
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; ++pair) values[pair] = pair < pairs ? __ldg(source + pair * pitch) : make_float2(0, 0);
+    const float2 response = __ldg(p.response + index);
+
+    // Positions reach thousands, so the offset from the tile is taken in double.
+    const float dx = k * line.step_x - x0, dy = k * line.step_y - y0, exponent = p.beta * 1.44269504f;
+    float across[TILE_X];
+#pragma unroll
+    for (int x = 0; x < TILE_X; ++x) across[x] = weight(fmaf(dx, 1 / RADIUS, -x / RADIUS), exponent);
+#pragma unroll
+    for (int n = 0; n < 2 * TILE_Y; ++n) {
+        const float down = weight(fmaf(dy, 1 / RADIUS, -(n / 2) / RADIUS), exponent), *four = across + n % 2 * 4;
+        sample.weights[n] = make_float4(down * four[0], down * four[1], down * four[2], down * four[3]);
+    }
+
+    float2 turn;
+    __sincosf(k * line.phase, &turn.y, &turn.x);
+    const float2 factor = times(response, turn);
+#pragma unroll
+    for (int n = 0; n < PAIRS / 2; ++n) {
+        const float2 a = times(factor, values[2 * n]), b = times(factor, values[2 * n + 1]);
+        sample.values[n] = make_float4(a.x, a.y, b.x, b.y);
+    }
+}
+
+__device__ __forceinline__ void add_samples(const Sample* samples, int count, float4 (&sums)[4]) {
+#pragma unroll
+    for (int s = 0; s < 32; ++s) {
+        if (s % 4 == 0 && s >= count) break;
+        const float4 value = samples[s].values[own_values()], four = samples[s].weights[own_weights()];
+        const float weights[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+            sums[n].x += weights[n] * value.x, sums[n].y += weights[n] * value.y;
+            sums[n].z += weights[n] * value.z, sums[n].w += weights[n] * value.w;
+        }
+    }
+}
+
+// Adds to `sums` the lines that cross the tile whose corner is (x0, y0): from line `skip` on, every
 // `stride`th.
 __device__ __forceinline__ void gather(
-    const Problem& p, int x0, int y0, int skip, int stride, Stage& stage, float2 (&sum)[PAIRS]) {
+    const Problem& p, int x0, int y0, int skip, int stride, Sample* samples, float4 (&sums)[4]) {
     const int lane = threadIdx.x % 32;
     const float cx = x0 + 0.5f * (TILE_X - 1), cy = y0 + 0.5f * (TILE_Y - 1);
     const float reach = hypotf(0.5f * (TILE_X - 1) + RADIUS, 0.5f * (TILE_Y - 1) + RADIUS);
-    const float distance = hypotf(cx, cy);
+    const float distance = hypotf(cx, cy), most = (p.length - 1) / 2;
     int first = 0, count = p.views;
     if (distance > 1.1f * reach) {
         const float angle = atan2f(cy, cx), middle = angle < 0 ? angle + 2 * PI : angle + PI;
@@ -60,71 +111,39 @@ __device__ __forceinline__ void gather(
         first = p.before[int((middle - half) * per_radian)];
         count = min(p.before[int((middle + half) * per_radian) + 1] - first, p.views);
     }
-    const float most = (p.length - 1) / 2, exponent = p.beta * 1.44269504f;
-    for (int n = skip; n < count; n += stride) {
-        const Line line = p.lines[(first + n) % p.views];
-        const float xa = (x0 - RADIUS) * line.inverse_x, xb = (x0 + TILE_X - 1 + RADIUS) * line.inverse_x;
-        const float ya = (y0 - RADIUS) * line.inverse_y, yb = (y0 + TILE_Y - 1 + RADIUS) * line.inverse_y;
+    for (int n = skip; n < count; n += 32 * stride) {
+        // Each lane finds which samples of one line reach the tile.
+        const int own = n + lane * stride, number = (first + own) % p.views;
+        const float inverse_x = p.lines[number].inverse_x, inverse_y = p.lines[number].inverse_y;
+        const float xa = (x0 - RADIUS) * inverse_x, xb = (x0 + TILE_X - 1 + RADIUS) * inverse_x;
+        const float ya = (y0 - RADIUS) * inverse_y, yb = (y0 + TILE_Y - 1 + RADIUS) * inverse_y;
         const float low = fmaxf(fmaxf(fminf(xa, xb), fminf(ya, yb)), -most);
         const float high = fminf(fminf(fmaxf(xa, xb), fmaxf(ya, yb)), most);
-        if (low > high) continue;
-        const int last = floorf(high);
-        for (int k0 = ceilf(low); k0 <= last; k0 += CHUNK) {
-            const int k = k0 + lane % CHUNK;
+        // Those of all 32 lines are counted through, so that no lane is idle.
+        int end = own < count && low <= high ? floorf(high) + 1 - ceilf(low) : 0;
+        for (int apart = 1; apart < 32; apart *= 2) {
+            const int earlier = __shfl_sync(~0u, end, lane - apart & 31);
+            end += lane >= apart ? earlier : 0;
+        }
+        const int total = __shfl_sync(~0u, end, 31), to_k = int(floorf(fmaxf(high, -most))) + 1 - end;
+        for (int done = 0; done < total; done += 32) {
+            int holder = 0;
+            for (int step = 16; step; step /= 2) holder += __shfl_sync(~0u, end, holder + step - 1) <= done + lane ? step : 0;
+            const int k = done + lane + __shfl_sync(~0u, to_k, holder);
+            stage(p, p.lines[__shfl_sync(~0u, number, holder)], k, done + lane < total, x0, y0, samples[lane]);
             __syncwarp();
-            // Samples past the last are staged as zeros, so that they can be summed in fours.
-            const int index = k > last ? 0 : k < 0 ? k + p.length : k, pairs = k > last ? 0 : p.pairs;
-            float2 turn;
-            __sincosf(k * line.phase, &turn.y, &turn.x);
-            const float2 factor = times(p.response[index], turn);
-            const long long pitch = (long long)p.views * p.length;
-            const float2* sample = p.spectra + (long long)line.view * p.length + index;
-#pragma unroll
-            for (int i = 0; i < PAIRS / 4; ++i) {
-                const int quad = lane / CHUNK + 2 * i;
-                const float2 zero = make_float2(0, 0);
-                const float2 a = times(factor, 2 * quad < pairs ? __ldg(sample + 2 * quad * pitch) : zero);
-                const float2 b = times(factor, 2 * quad + 1 < pairs ? __ldg(sample + (2 * quad + 1) * pitch) : zero);
-                stage.values[lane % CHUNK][quad] = make_float4(a.x, a.y, b.x, b.y);
-            }
-            // Positions reach thousands, so the offset from the tile is taken in double.
-            const int column = lane / CHUNK * TILE_X / 2, row = lane / CHUNK * TILE_Y / 2;
-            const float dx = k * line.step_x - (x0 + column), dy = k * line.step_y - (y0 + row);
-#pragma unroll
-            for (int i = 0; i < TILE_X / 2; ++i) {
-                stage.across[column + i][lane % CHUNK] = weight(fmaf(dx, 1 / RADIUS, -i / RADIUS), exponent);
-                if (i < TILE_Y / 2) stage.down[row + i][lane % CHUNK] = weight(fmaf(dy, 1 / RADIUS, -i / RADIUS), exponent);
-            }
+            add_samples(samples, total - done, sums);
             __syncwarp();
-#pragma unroll
-            for (int s = 0; s < CHUNK; s += 4) {
-                if (s > last - k0) break;
-                const float4 x = *(const float4*)&stage.across[lane % TILE_X][s];
-                const float4 y = *(const float4*)&stage.down[lane / TILE_X][s];
-                const float weights[4] = {x.x * y.x, x.y * y.y, x.z * y.z, x.w * y.w};
-#pragma unroll
-                for (int i = 0; i < 4; ++i) {
-#pragma unroll
-                    for (int quad = 0; quad < PAIRS / 2; ++quad) {
-                        const float4 value = stage.values[s + i][quad];
-                        sum[2 * quad].x += weights[i] * value.x;
-                        sum[2 * quad].y += weights[i] * value.y;
-                        sum[2 * quad + 1].x += weights[i] * value.z;
-                        sum[2 * quad + 1].y += weights[i] * value.w;
-                    }
-                }
-            }
         }
     }
 }
 
 // `core_size` is the half-width of the square around the origin in which a block shares one tile.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) grid_spectra(
+extern "C" __global__ void __launch_bounds__(32 * WARPS, GB) grid_spectra(
     const float2* spectra, float2* grids, const float2* response, const Line* lines,
     const int* before, long long pairs, long long views, long long length, long long bins,
     long long grid_size, long long core_size, float beta) {
-    __shared__ Stage stages[WARPS];
-    __shared__ float2 partial[WARPS][PAIRS][32];
+    __shared__ Sample samples[WARPS][32];
     const Problem p{spectra, response, lines, before, int(pairs), int(views), int(length), int(bins), beta};
     const int size = grid_size, core = core_size, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int core_across = 2 * core / TILE_X, core_blocks = core_across * (2 * core / TILE_Y);
@@ -134,14 +153,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) grid_spectra(
         x0 = int(blockIdx.x) % core_across * TILE_X - core;
         y0 = int(blockIdx.x) / core_across * TILE_Y - core;
     } else {
-        // A block has 4 x 2 tiles. Rows of blocks go outwards from the origin, slowest first.
-        const int block = blockIdx.x - core_blocks, across = size / (4 * TILE_X), row = block / across;
-        x0 = (block % across * 4 + warp % 4) * TILE_X - size / 2;
-        y0 = ((row % 2 ? -(row + 1) / 2 : row / 2) * 2 + warp / 4) * TILE_Y;
+        // A block has 2 x 2 tiles. Rows of blocks go outwards from the origin, slowest first.
+        const int block = blockIdx.x - core_blocks, across = size / (2 * TILE_X), row = block / across;
+        x0 = (block % across * 2 + warp % 2) * TILE_X - size / 2;
+        y0 = ((row % 2 ? -(row + 1) / 2 : row / 2) * 2 + warp / 2) * TILE_Y;
         if (x0 >= -core && x0 < core && y0 >= -core && y0 < core) return;
     }
 
-    float2 sum[PAIRS] = {};
+    float4 sums[4] = {};
     // The grid is periodic: near an edge, a tile also takes samples from beyond the opposite one.
 #pragma unroll 1
     for (int image = 0; image < 4; ++image) {
@@ -150,47 +169,31 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) grid_spectra(
         const float near_x = fmaxf(fmaxf(x, -x - (TILE_X - 1)) - RADIUS, 0);
         const float near_y = fmaxf(fmaxf(y, -y - (TILE_Y - 1)) - RADIUS, 0);
         if (near_x * near_x + near_y * near_y > 0.25f * size * size) continue;
-        gather(p, x, y, is_shared ? warp : 0, is_shared ? WARPS : 1, stages[warp], sum);
+        gather(p, x, y, is_shared ? warp : 0, is_shared ? WARPS : 1, samples[warp], sums);
     }
     if (is_shared) {
 #pragma unroll
-        for (int pair = 0; pair < PAIRS; ++pair) partial[warp][pair][lane] = sum[pair];
+        for (int n = 0; n < 4; ++n) samples[warp][lane].values[n] = sums[n];
         __syncthreads();
         if (warp) return;
         for (int other = 1; other < WARPS; ++other) {
 #pragma unroll
-            for (int pair = 0; pair < PAIRS; ++pair) {
-                sum[pair].x += partial[other][pair][lane].x;
-                sum[pair].y += partial[other][pair][lane].y;
+            for (int n = 0; n < 4; ++n) {
+                const float4 more = samples[other][lane].values[n];
+                sums[n].x += more.x, sums[n].y += more.y, sums[n].z += more.z, sums[n].w += more.w;
             }
         }
     }
 
     // Alternating signs move the image's origin to the middle of the transformed grid.
-    const int x = x0 + lane % TILE_X, y = y0 + lane / TILE_X;
-    const float sign = (x + y) & 1 ? -1 : 1;
-    float2* point = grids + (y < 0 ? y + size : y) * grid_size + (x < 0 ? x + size : x);
+    const int x = x0 + own_weights() % 2 * 4, y = y0 + own_weights() / 2, pair = 2 * own_values();
+    const float sign = y & 1 ? -1 : 1;
+    float4* first = (float4*)(grids + (pair * grid_size + (y < 0 ? y + size : y)) * grid_size + (x < 0 ? x + size : x));
+    float4* second = first + grid_size * grid_size / 2;
 #pragma unroll
-    for (int pair = 0; pair < PAIRS; ++pair) {
-        if (pair < pairs) {
-            point[pair * grid_size * grid_size] = make_float2(sign * sum[pair].x, sign * sum[pair].y);
-        }
-    }
-}
-
-// Cuts the slices out of the transformed grids, from (`top`, `left`), and undoes the window's taper.
-// A pair's real part is its first slice. blockIdx.x is a row of `volume`, and blockIdx.y a pair.
-extern "C" __global__ void crop(
-    const float2* __restrict__ grids, float* __restrict__ volume, const float* __restrict__ down,
-    const float* __restrict__ across, long long size, long long top, long long left, long long slices,
-    long long height, long long breadth) {
-    const float2* source = grids + (blockIdx.y * size + top + blockIdx.x) * size + left;
-    float* target = volume + (2 * blockIdx.y * height + blockIdx.x) * breadth;
-#pragma unroll 4
-    for (int x = threadIdx.x; x < breadth; x += blockDim.x) {
-        const float2 value = source[x];
-        const float gain = down[blockIdx.x] * across[x];
-        target[x] = gain * value.x;
-        if (2 * blockIdx.y + 1 < slices) target[height * breadth + x] = gain * value.y;
+    for (int n = 0; n < 2; ++n) {
+        const float4 even = sums[2 * n], odd = sums[2 * n + 1];
+        if (pair < pairs) first[n] = make_float4(sign * even.x, sign * even.y, -sign * odd.x, -sign * odd.y);
+        if (pair + 1 < pairs) second[n] = make_float4(sign * even.z, sign * even.w, -sign * odd.z, -sign * odd.w);
     }
 }

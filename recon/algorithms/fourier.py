@@ -11,10 +11,10 @@ import numpy as np
 
 from gdsbatch.toolkit import Array, Kernel, cpu_count, in_threads, lazy_module
 from recon.algorithms.base import Algorithm, Sizes
-from recon.algorithms.fft import Workspace, fast_length
+from recon.algorithms.fft import fast_length
+from recon.algorithms.grids import Grids
 
 _GRID_SPECTRA = Kernel(__file__, "fourier.cu", "grid_spectra")
-_CROP = Kernel(__file__, "fourier.cu", "crop")
 _cpu = lazy_module("recon.algorithms.fourier_cpu")
 
 # The gridding window's radius in grid points, as in fourier.cu, and its shape parameter.
@@ -44,7 +44,7 @@ class Fourier(Algorithm):
         return fast_length(math.ceil(_OVERSAMPLING * self.geometry.grid.size), 32)
 
     def memory(self, sizes: Sizes) -> int:
-        grids = Workspace.memory(self.device, (sizes.block + 1) // 2, (self._size, self._size))
+        grids = Grids.memory(self.device, sizes.block, self._size, self.geometry.grid.slice_shape[1])
         tables = 4 * sum(self.geometry.grid.slice_shape) + 128 * sizes.views
         # Each CPU thread spreads into a strip of 16 rows of 16 floats.
         threads = 0 if self.device.is_gpu else min(cpu_count(), self._size // 16)
@@ -64,9 +64,9 @@ class Fourier(Algorithm):
         self._before = put(before)
         offsets = [np.array(part) - geometry.grid.size // 2 for part in geometry.grid.region]
         gains = 1 / self._kernel_transform(np.arange(geometry.grid.size // 2 + 1))
-        self._gains = [put(gains[np.abs(each)]) for each in offsets]
-        self._corner = [int(each[0]) + self._size // 2 for each in offsets]
-        self._grids = Workspace(self.device, (sizes.block + 1) // 2, (self._size, self._size))
+        corner = [int(each[0]) + self._size // 2 for each in offsets]
+        on_device = [put(gains[np.abs(each)]) for each in offsets]
+        self._grids = Grids(self.device, sizes.block, self._size, corner, on_device)
 
     def _lines_by_direction(self) -> tuple[np.ndarray, np.ndarray]:
         """The views' lines by direction, and how many come before each bin of directions."""
@@ -111,7 +111,7 @@ class Fourier(Algorithm):
         if self.device.is_gpu:
             core = min(_CORE, size // 2)
             _GRID_SPECTRA.launch(
-                ((2 * core) ** 2 // 32 + size**2 // 256,), (256,), spectra=self._spectra,
+                ((2 * core) ** 2 // 32 + size**2 // 128,), (128,), spectra=self._spectra,
                 grids=grids, response=self._response, lines=self._lines, before=self._before,
                 pairs=pairs, views=count, length=length, bins=self._bins, grid_size=size,
                 core_size=core, beta=_BETA,
@@ -119,19 +119,4 @@ class Fourier(Algorithm):
         else:
             arrays = self._spectra, grids, self._response, self._lines
             in_threads(_cpu.grid_spectra, size // _cpu.STRIP, *arrays, _BETA)
-        self._grids.transform(pairs, inverse=True)
-        self._crop(grids, out)
-
-    def _crop(self, grids: Array, out: Array) -> None:
-        (top, left), (down, across) = self._corner, self._gains
-        if self.device.is_gpu:
-            _CROP.launch(
-                (len(down), len(grids)), (256,), grids=grids, volume=out, down=down, across=across,
-                size=self._size, top=top, left=left, slices=len(out), height=len(down),
-                breadth=len(across),
-            )  # fmt: skip
-            return
-        images = grids[:, top : top + len(down), left : left + len(across)]
-        np.multiply(images.real, across, out=out[0::2])
-        np.multiply(images.imag[: len(out) // 2], across, out=out[1::2])
-        out *= down[:, None]
+        self._grids.to_slices(out)

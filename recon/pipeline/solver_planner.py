@@ -125,19 +125,22 @@ def _independent_tasks(
 def _checked(
     placement: Placement, layouts: dict[str, FieldLayout], job: Job, context: Context
 ) -> Placement:
-    """Refuse a scratch file that cannot be made, unless it would only have held checkpoints."""
+    """Refuse a scratch file that cannot be made. If only checkpoints do not fit, go without."""
     on_disk, folder, _, checkpoint = placement
-    size = scratch_offsets(layouts, on_disk, bool(checkpoint))[1]
     # The volume may be about to take its room on the same disk.
-    output = math.prod(job.shape) * job.encoding.dtype.itemsize
     is_beside = checkpoint and not job.request.options.scratch and not checkpoint.iterations
+    output = math.prod(job.shape) * job.encoding.dtype.itemsize * bool(is_beside)
     held = checkpoint.path if checkpoint else None
-    lack = lacking_space(folder, size + output * bool(is_beside), held) if size else None
-    if lack and on_disk:
+
+    def lacking(size: int) -> str | None:
+        return lacking_space(folder, size + output, held) if size else None
+
+    size, least = (scratch_offsets(layouts, on_disk, each)[1] for each in (bool(checkpoint), False))
+    if lack := lacking(least):
         raise InputError(f"{lack}; choose another folder with `scratch=`, or raise `memory_limit=`")
-    if lack:
+    if lack := lacking(size):
         context.messages.note(f"if it is stopped, this job will begin again: {lack}")
-        return placement._replace(checkpoint=None)
+        placement, size = placement._replace(checkpoint=None), least
     if on_disk:
         context.messages.note(
             f"the solver does not fit the memory limit, so it keeps {format_size(size)} in a "
@@ -206,7 +209,8 @@ class _Sizer:
         # A block has many rows of a few views, which lie together in a scratch file.
         block_rows = min(rows, lines // VIEWS_TOGETHER)
         block_views = min(lines // block_rows // VIEWS_TOGETHER * VIEWS_TOGETHER, views)
-        tiling = Tiling(*call, thin, block_views, block_rows)
+        is_tight = room < 2 * self._working(*call) + 4 * _BLOCKS_HELD * self._piece
+        tiling = Tiling(*call, thin, block_views, block_rows, is_tight)
         return _Fit(tiling, on_disk, block, room - self._preparing(block))
 
     def _call(self, room: int) -> tuple[int, int] | None:

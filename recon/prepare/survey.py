@@ -5,13 +5,15 @@ from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from gdsbatch import to_numpy
+from gdsbatch.toolkit import lazy_module
 from recon.prepare.preparation import Preparation
 from recon.prepare.weighing import counted_blocks, weights_of
 from recon.scans.loading import FrameLoader
 from recon.settings.messages import Messages
+
+_ndimage = lazy_module("scipy.ndimage")
 
 _ROWS, _MOST_VIEWS = 9, 256
 # Pixels that are averaged, to tell the sample from noise.
@@ -93,7 +95,12 @@ def _sinogram(preparation: Preparation, loader: FrameLoader, row: int) -> np.nda
 
 def _runs(values: np.ndarray) -> np.ndarray:
     length = min(_RUN, values.shape[-1])
-    return sliding_window_view(values, length, axis=-1).mean(axis=-1)
+    return _filtered(values, np.full(length, 1 / length))
+
+
+def _filtered(values: np.ndarray, taps: np.ndarray) -> np.ndarray:
+    whole, lead = _ndimage.correlate1d(values, taps, output=float), len(taps) // 2
+    return whole[..., lead : lead + values.shape[-1] - len(taps) + 1]
 
 
 def _exceeds(series: Iterable[np.ndarray], quantile: float, least: float) -> bool:
@@ -104,10 +111,10 @@ def _differences(values: np.ndarray, weights: np.ndarray, taps: np.ndarray) -> n
     """The rows filtered with these taps, and scaled to the noise of weight 1."""
     if values.shape[-1] < len(taps):
         return np.zeros(0)
-    windows, trust = (sliding_window_view(each, len(taps), axis=-1) for each in (values, weights))
-    scaled = (windows @ taps) * np.sqrt(trust.mean(axis=-1))
+    even = np.full(len(taps), 1 / len(taps))
+    scaled = _filtered(values, taps) * np.sqrt(_filtered(weights, even))
     # Unusable pixels were interpolated, and air that was set to zero has no noise.
-    return scaled[(trust.min(axis=-1) > 0) & (scaled != 0)]
+    return scaled[(_filtered(weights == 0, even) == 0) & (scaled != 0)]
 
 
 def _noise(values: np.ndarray, weights: np.ndarray) -> float:

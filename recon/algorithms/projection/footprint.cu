@@ -1,8 +1,9 @@
 // `trace` projects a slab into a block of views, or with `is_adjoint` applies the transpose.
 //
 // Of the axes x, y and z, `a` is the one that a ray runs most nearly along, and `b` and `c` are the
-// others. In each plane across `a` the pixel covers a rectangle, at least one voxel on a side. A
-// voxel's weight is its share of that rectangle, times the ray's length from one plane to the next.
+// others. In each plane across `a` the pixel covers a parallelogram, which is taken as a rectangle of
+// the same area, at least one voxel on a side. A voxel's weight is its share of that rectangle, times
+// the ray's length from one plane to the next.
 //
 // Layout: `voxels` is (y, x, slices) and `block` is (views, rows, columns). `vectors` is (views, 4, 3):
 // the source or the ray, the first pixel, and the steps to the next column and row, all in voxels.
@@ -50,17 +51,21 @@ extern "C" __global__ void __launch_bounds__(256) trace(
     for (int n = 0; n < 3; ++n) {
         pixel[n] = corner[n] + column * across[n] + (first_row + row) * down[n];
         ray[n] = is_cone ? pixel[n] - beam[n] : beam[n];
-        if (fabs(ray[n]) > fabs(ray[a])) a = n;
+        // The margin settles a tie in the same way on every device.
+        if (fabs(ray[n]) > 1.0001 * fabs(ray[a])) a = n;
     }
     const int low[3] = {0, 0, first_slice}, high[3] = {breadth, height, first_slice + slices};
     const long long strides[3] = {slices, (long long)breadth * slices, 1};
-    const auto side = [&](int n) {
+    const int nb = a == 0 ? 1 : 0, nc = a == 2 ? 1 : 2;
+    const auto in_plane = [&](const double* step, int n) { return float(step[n] - step[a] * ray[n] / ray[a]); };
+    const auto side = [&](int n, float width) {
         const double slope = ray[n] / ray[a];
-        const float half = hypotf(across[n] - across[a] * slope, down[n] - down[a] * slope) / 2;
         const float start = pixel[n] + 0.5 - pixel[a] * slope;
-        return Side{start, float(slope), half, float(low[n]), float(high[n]), strides[n]};
+        return Side{start, float(slope), width / 2, float(low[n]), float(high[n]), strides[n]};
     };
-    const Side b = side(a == 0 ? 1 : 0), c = side(a == 2 ? 1 : 2);
+    const float width = hypotf(in_plane(across, nb), in_plane(down, nb));
+    const float area = in_plane(across, nb) * in_plane(down, nc) - in_plane(across, nc) * in_plane(down, nb);
+    const Side b = side(nb, width), c = side(nc, fabsf(area) / fmaxf(width, 1e-6f));
     const long long stride = strides[a];
 
     // A footprint's scale is 0 at the source, and 1 at the detector or anywhere in a parallel beam.
@@ -76,9 +81,9 @@ extern "C" __global__ void __launch_bounds__(256) trace(
     for (int plane = first; plane < stop; ++plane) {
         const float scale = fmaf(plane, growth, scale_at_0);
         float b0, b1, c0, c1;
-        const float area = b.cover(plane, scale, b0, b1) * c.cover(plane, scale, c0, c1);
+        const float covered = b.cover(plane, scale, b0, b1) * c.cover(plane, scale, c0, c1);
         if (scale <= 0 || b0 >= b1 || c0 >= c1) continue;
-        const float per_area = __fdividef(1, area), first_j = floorf(c0);
+        const float per_area = __fdividef(1, covered), first_j = floorf(c0);
         float i = floorf(b0);
         float* line = voxels + (plane * stride + int(i) * b.stride + int(first_j) * c.stride - first_slice);
 #pragma unroll 1

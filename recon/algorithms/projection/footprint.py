@@ -24,12 +24,15 @@ _VIEWS_PER_CALL = 8
 
 
 class FootprintPair(Pair):
+    """On the CPU, `planes` planes may share a footprint along z, as they do in upright.cu."""
+
     tile_depth, least_sum = _WARP, 1e-4
 
-    def __init__(self, geometry: Geometry, device: Device) -> None:
+    def __init__(self, geometry: Geometry, device: Device, planes: int = 1) -> None:
         super().__init__(geometry, device)
-        self._vectors = _vectors_in_voxels(geometry)
+        self._vectors = vectors_in_voxels(geometry)
         self._on_device: Array = None
+        self._planes, self._edge = planes, geometry.grid.voxel * geometry.pixel
 
     def part(self, slices: range, among: range) -> Part:
         geometry, some = self.geometry, slice(among.start, among.stop)
@@ -67,16 +70,17 @@ class FootprintPair(Pair):
         self._trace(voxels, block, part, is_adjoint=True)
         out[...] = voxels.transpose(2, 0, 1)
 
+    def _vectors_of(self, part: Part) -> Array:
+        if self._on_device is None:
+            self._on_device = self.device.put(self._vectors)
+        return self._on_device[part.views.start : part.views.stop]
+
     def _trace(self, voxels: Array, block: Array, part: Part, is_adjoint: bool) -> None:
         """`voxels` is (y, x, slices), so that neighbouring rows read neighbouring addresses."""
         if not block.size:
             return
-        if self._on_device is None:
-            self._on_device = self.device.put(self._vectors)
-        vectors = self._on_device[part.views.start : part.views.stop]
         (height, breadth, slices), (views, rows, columns) = voxels.shape, block.shape
-        is_cone, edge = not self.geometry.path.is_parallel, self.geometry.grid.voxel
-        edge *= self.geometry.pixel
+        vectors, is_cone = self._vectors_of(part), not self.geometry.path.is_parallel
         if self.device.is_gpu:
             down = min(1 << (rows - 1).bit_length(), _WARP)
             across = _THREADS // down
@@ -84,18 +88,19 @@ class FootprintPair(Pair):
                 (views * blocks_for(columns, across), blocks_for(rows, down)), (down, across),
                 voxels=voxels, block=block, vectors=vectors, breadth=breadth, height=height,
                 first_slice=part.slices.start, slices=slices, first_row=part.rows.start, rows=rows,
-                columns=columns, edge=edge, is_cone=is_cone, is_adjoint=is_adjoint,
+                columns=columns, edge=self._edge, is_cone=is_cone, is_adjoint=is_adjoint,
             )  # fmt: skip
             return
         for start in range(0, views, _VIEWS_PER_CALL):
             some = slice(start, start + _VIEWS_PER_CALL)
             in_threads(
                 _cpu.trace, height if is_adjoint else columns, voxels, block[some], vectors[some],
-                part.slices.start, part.rows.start, float(edge), is_cone, is_adjoint,
+                part.slices.start, part.rows.start, float(self._edge), self._planes, is_cone,
+                is_adjoint,
             )  # fmt: skip
 
 
-def _vectors_in_voxels(geometry: Geometry) -> np.ndarray:
+def vectors_in_voxels(geometry: Geometry) -> np.ndarray:
     """The path as (views, 4, 3), where the region's voxel (k, y, x) is centred on (x, y, k)."""
     path, (ys, xs), placement = geometry.path, geometry.grid.region, geometry.grid.placement
     first_voxel = (placement @ (xs.start, ys.start, 0, 1))[:3]

@@ -1,5 +1,6 @@
 """The CPU version of footprint.cu, which explains the terms.
 
+`together` planes share one footprint along z, as in upright.cu.
 A thread owns what it writes: columns of the block, or for the transpose a range of the voxels' y.
 """
 
@@ -29,6 +30,7 @@ def trace(
     first_slice: int,
     first_row: int,
     edge: float,
+    together: int,
     is_cone: bool,
     is_adjoint: bool,
 ) -> None:
@@ -46,21 +48,19 @@ def trace(
                     pixel[n] = vectors[view, 1, n] + column * across[n]
                     pixel[n] += (first_row + row) * down[n]
                     ray[n] = pixel[n] - vectors[view, 0, n] if is_cone else vectors[view, 0, n]
-                    a = n if abs(ray[n]) > abs(ray[a]) else a
+                    a = n if abs(ray[n]) > 1.0001 * abs(ray[a]) else a
                 b, c = 1 if a == 0 else 0, 1 if a == 2 else 2
                 slope_b, slope_c = ray[b] / ray[a], ray[c] / ray[a]
                 start_b = pixel[b] + 0.5 - pixel[a] * slope_b
                 start_c = pixel[c] + 0.5 - pixel[a] * slope_c
-                half_b = (
-                    math.hypot(across[b] - across[a] * slope_b, down[b] - down[a] * slope_b) / 2
-                )
-                half_c = (
-                    math.hypot(across[c] - across[a] * slope_c, down[c] - down[a] * slope_c) / 2
-                )
+                across_b, down_b = across[b] - across[a] * slope_b, down[b] - down[a] * slope_b
+                across_c, down_c = across[c] - across[a] * slope_c, down[c] - down[a] * slope_c
+                half_b = math.hypot(across_b, down_b) / 2
+                half_c = abs(across_b * down_c - across_c * down_b) / max(4 * half_b, 2e-6)
                 growth = 1 / ray[a] if is_cone else 0.0
                 scale_at_0 = 1 - pixel[a] * growth
-                largest = scale_at_0 + max(low[a] * growth, high[a] * growth)
-                reach = max(max(half_b, half_c) * largest, 0.5)
+                largest = scale_at_0 + max((low[a] - 1) * growth, (high[a] + 1) * growth)
+                reach = max(max(half_b, half_c) * largest, 0.5) + (together - 1) / 2
                 low_b, high_b, low_c, high_c = low[b], high[b], low[c], high[c]
                 first, stop = _planes_within(
                     start_b, slope_b, low_b - reach, high_b + reach, low[a], high[a]
@@ -77,7 +77,9 @@ def trace(
                     if scale <= 0:
                         continue
                     at_b, reach_b = start_b + plane * slope_b, max(half_b * scale, 0.5)
-                    at_c, reach_c = start_c + plane * slope_c, max(half_c * scale, 0.5)
+                    middle = (plane & -together) + (together - 1) / 2
+                    at_c = start_c + middle * slope_c
+                    reach_c = max(half_c * (scale_at_0 + middle * growth), 0.5)
                     b0, b1 = max(at_b - reach_b, low_b), min(at_b + reach_b, high_b)
                     c0, c1 = max(at_c - reach_c, low_c), min(at_c + reach_c, high_c)
                     if b0 >= b1 or c0 >= c1:

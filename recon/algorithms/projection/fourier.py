@@ -17,6 +17,7 @@ from recon.algorithms.base import Sizes
 from recon.algorithms.fft import Workspace, fast_length
 from recon.algorithms.filter import RowFilter
 from recon.algorithms.fourier import _BETA, Fourier
+from recon.algorithms.grids import halves
 from recon.algorithms.projection.base import Pair, Part
 from recon.geometry.geometry import Geometry
 from recon.geometry.paths import ScanPath
@@ -113,7 +114,7 @@ class _PlainRows(RowFilter):
     def spectra(self, block: Array, views: slice) -> Array:
         lines = self.lines_for(block)
         lines.fill(0)
-        for packed, rows in _halves(lines[:, :, : len(self.columns)], block.swapaxes(0, 1)):
+        for packed, rows in halves(lines[:, :, : len(self.columns)], block.swapaxes(0, 1)):
             packed[...] = rows
         self._lines.transform(len(lines) * len(block))
         return lines
@@ -122,7 +123,7 @@ class _PlainRows(RowFilter):
         """The transpose of `spectra`, applied to what `lines_for(out)` holds."""
         lines = self.lines_for(out)
         self._lines.transform(len(lines) * len(out), inverse=True)
-        for packed, rows in _halves(lines[:, :, : len(self.columns)], out.swapaxes(0, 1)):
+        for packed, rows in halves(lines[:, :, : len(self.columns)], out.swapaxes(0, 1)):
             rows[...] = packed
 
 
@@ -146,8 +147,7 @@ class _Gridding(Fourier):
         spectra = self.filter.lines_for(out)
         pairs, views, length = spectra.shape
         grids = self._grids.array[:pairs]
-        self._embed(slab, grids)
-        self._grids.transform(pairs)
+        self._grids.from_slices(slab)
         if self.device.is_gpu:
             _SAMPLE_GRIDS.launch(
                 (views, blocks_for(length, 128)), (128,), grids=grids, spectra=spectra,
@@ -157,17 +157,3 @@ class _Gridding(Fourier):
         else:
             in_threads(_cpu.sample_grids, views, grids, spectra, self._response, self._lines, _BETA)
         self.filter.spectra_to_rows(out)
-
-    def _embed(self, slab: Array, grids: Array) -> None:
-        """The transpose of `_crop`."""
-        (top, left), (down, across) = self._corner, self._gains
-        grids.fill(0)
-        images = grids[:, top : top + len(down), left : left + len(across)]
-        for packed, slices in _halves(images, slab):
-            self.device.xp.multiply(slices, across, out=packed)
-        images *= down[:, None]
-
-
-def _halves(packed: Array, planes: Array) -> tuple[tuple[Array, Array], ...]:
-    """The real parts with the even planes, and the imaginary parts with the odd ones."""
-    return (packed.real, planes[0::2]), (packed.imag[: len(planes) // 2], planes[1::2])

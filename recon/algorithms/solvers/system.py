@@ -36,6 +36,8 @@ class Tiling(NamedTuple):
     thin_slab: int
     block_views: int
     block_rows: int
+    # Whether a GPU's freed memory must be handed back before pieces of another size are made.
+    is_tight: bool = False
 
 
 def spans(length: int, step: int) -> list[slice]:
@@ -79,7 +81,17 @@ class System:
     @cached_property
     def _slabs(self) -> list[tuple[slice, list[Part]]]:
         slabs = spans(len(self.whole.slices), self.tiling.slab)
-        return [(s, [*parts_of(self.pair, self.whole, s, self.tiling.views)]) for s in slabs]
+        parts = (parts_of(self.pair, self.whole, slab, self.tiling.views) for slab in slabs)
+        # The largest part comes first, so that the others can use its memory again.
+        in_order = (sorted(each, key=lambda p: -len(p.views) * len(p.rows)) for each in parts)
+        return list(zip(slabs, in_order, strict=True))
+
+    def _each_slab(self) -> Iterator[tuple[slice, list[Part]]]:
+        trim = self.pair.device.trim if self.tiling.is_tight else lambda: None
+        for each in self._slabs:
+            trim()
+            yield each
+        trim()
 
     def _key(self, part: Part) -> tuple[slice, ...]:
         pairs = zip(part[1:], self.whole[1:], strict=True)
@@ -89,7 +101,7 @@ class System:
         """out = A volume."""
         xp, columns = self.pair.device.xp, self.pair.geometry.columns
         out.fill(0)
-        for slab, parts in self._slabs:
+        for slab, parts in self._each_slab():
             values = volume[slab]
             for part in parts:
                 shadow = xp.empty((len(part.views), len(part.rows), columns), np.float32)
@@ -101,7 +113,7 @@ class System:
     def back_project(self, data: Field, out: Field) -> None:
         """out = A' data."""
         xp, shape = self.pair.device.xp, self.pair.geometry.grid.slice_shape
-        for slab, parts in self._slabs:
+        for slab, parts in self._each_slab():
             total = xp.zeros((slab.stop - slab.start, *shape), np.float32)
             more = xp.empty_like(total) if len(parts) > 1 else None
             for part in parts:

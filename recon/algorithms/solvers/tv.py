@@ -121,8 +121,8 @@ class Tv(Solver):
             done, values, vectors = denoiser.add(noisy, flow[slab])
             del noisy
             if len(values):
-                sums[0, done] = ((values - volume[done]) ** 2).sum(axis=(1, 2), dtype=np.float64)
-                sums[1, done] = (values**2).sum(axis=(1, 2), dtype=np.float64)
+                sums[0, done] = _squares(values - volume[done])
+                sums[1, done] = _squares(values)
                 volume[done], flow[done] = values, vectors
         return to_numpy(sums)
 
@@ -141,3 +141,8 @@ class Tv(Solver):
         del weights, residual, error, new_error
         fields["multiplier"][block] = multiplier + self._filtered(moved)
         return sums
+
+
+def _squares(slab: Array) -> Array:
+    """Each slice's sum of squares. Lines are summed first, since a few sums leave a GPU idle."""
+    return (slab * slab).sum(axis=2).sum(axis=1, dtype=np.float64)

@@ -66,8 +66,10 @@ def test_every_format_holds_the_attenuation_and_runs(
 def test_export_then_run_equals_run(scan, tmp_path, device, options, name):
     options = options | {"device": device} | ({} if "vectors" in options else {"center": 24.75})
     exported = recon.export(scan, name and tmp_path / name, **options)
+    # The few rows of a thin export are always summed in float32, and a whole cone's may not be.
+    precision = {"algorithm": "direct"} if "center_row" in options else {}
     again = recon.reconstruct(tmp_path / name if name else exported, device=device)
-    direct = recon.reconstruct(scan, **options)
+    direct = recon.reconstruct(scan, **options | precision)
     assert relative_error(again.volume, direct.volume) < 1e-4
     assert (again.units, again.voxel_size) == (direct.units, pytest.approx(direct.voxel_size))
 
