@@ -5,7 +5,7 @@ import math
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,10 @@ cupy = lazy_module("cupy")
 NVRTC_OPTIONS = ("--std=c++17",)
 
 
-_POINTED_TO = {"float": "f4", "double": "f8", "int": "i4", "long long": "i8"}
+_POINTED_TO = {
+    kind: np.dtype(code)
+    for kind, code in (("float", "f4"), ("double", "f8"), ("int", "i4"), ("long long", "i8"))
+}
 _SCALARS: dict[str, Callable[[Any], Any]] = {
     "long long": operator.index,
     "int": np.int32,
@@ -51,26 +54,39 @@ class Kernel:
         declared = re.sub(r"\b(const|__restrict__)\s", "", found[1]).split(",")
         return {name: kind for kind, name in (each.strip().rsplit(" ", 1) for each in declared)}
 
+    @functools.cached_property
+    def _converters(self) -> list[tuple[str, Callable[[Any], Any]]]:
+        def array_for(name: str, kind: str) -> Callable[[Any], Any]:
+            dtype = _POINTED_TO.get(kind[:-1])
+
+            def checked(array: Any) -> Any:
+                if dtype is not None and array.dtype != dtype:
+                    raise TypeError(f"{name} of {self.name} is a {kind}, not {array.dtype}")
+                return _contiguous(array)
+
+            return checked
+
+        return [
+            (name, array_for(name, kind) if kind.endswith("*") else _SCALARS[kind])
+            for name, kind in self._parameters.items()
+        ]
+
     def arguments(self, given: dict[str, Any]) -> tuple[Any, ...]:
         """The values in the signature's order and types. CUDA itself would check neither."""
         if given.keys() != self._parameters.keys():
             raise TypeError(f"{self.name} takes {list(self._parameters)}, not {list(given)}")
-        values = []
-        for name, kind in self._parameters.items():
-            value = given[name]
-            if not kind.endswith("*"):
-                value = _SCALARS[kind](value)
-            elif value.dtype != _POINTED_TO.get(kind[:-1], value.dtype):
-                raise TypeError(f"{name} of {self.name} is a {kind}, not {value.dtype}")
-            values.append(value)
-        _check_contiguous(values)
-        return tuple(values)
+        return tuple([convert(given[name]) for name, convert in self._converters])
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        """It loads itself on each GPU that it is launched on."""
+        return _compiled(self.path, self._options).get_function(self.name)
 
     def launch(
         self, grid: tuple[int, ...], threads: tuple[int, ...], /, shared: int = 0, **arguments: Any
     ) -> None:
         """Run it on the current stream, with `shared` bytes of dynamic shared memory."""
-        function = _compiled(self.path, self._options).get_function(self.name)
+        function = self._function
         # The limit is only ever raised, since another thread may be about to launch with more.
         if shared and shared > function.max_dynamic_shared_size_bytes:
             function.max_dynamic_shared_size_bytes = shared
@@ -83,11 +99,11 @@ def _compiled(path: Path, options: tuple[str, ...]) -> Any:
     return cupy.RawModule(code=f'#line 1 "{path.name}"\n{path.read_text()}', options=options)
 
 
-def _check_contiguous(arguments: Iterable[Any]) -> None:
+def _contiguous(array: Any) -> Any:
     """A kernel gets only an array's address, so it would silently misread a strided array."""
-    for each in arguments:
-        if hasattr(each, "flags") and not each.flags.c_contiguous:
-            raise ValueError(f"a kernel was given an array of {each.shape} that is not contiguous")
+    if not array.flags.c_contiguous:
+        raise ValueError(f"a kernel was given an array of {array.shape} that is not contiguous")
+    return array
 
 
 def blocks_for(count: int, per_block: int) -> int:
@@ -101,7 +117,9 @@ def in_threads(function: Callable[..., None], count: int, *arguments: Any, most:
     aborts when two threads enter it at once. A call cannot be interrupted, so for a slow function
     set `most`, the number of indices in one call, to a few.
     """
-    _check_contiguous(arguments)
+    for each in arguments:
+        if hasattr(each, "flags"):
+            _contiguous(each)
     # More parts than cores evens out parts of unequal cost.
     parts = min(count, max(4 * cpu_count(), count // (most or count)))
     edges = [count * part // parts for part in range(parts + 1)]

@@ -23,6 +23,12 @@ class LruCache(Generic[_Value]):
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
+    def pop(self, key: Hashable) -> _Value | None:
+        with self._lock:
+            value, size = self._entries.pop(key, (None, 0))
+            self.size -= size
+            return value
+
     def put(self, key: Hashable, value: _Value, *, limit: int, size: int = 1) -> _Value:
         """Store and return `value`, and drop the oldest entries until `limit` holds."""
         with self._lock:

@@ -41,6 +41,9 @@ class Algorithm(ABC):
     def allocate(self, sizes: Sizes) -> None:
         self.filter.allocate(sizes.views, sizes.block)
 
+    def restart(self) -> None:  # noqa: B027
+        """Forget the blocks so far, to serve another scan of the same geometry."""
+
     @abstractmethod
     def add(self, block: Array, views: slice, rows: range) -> None:
         """Filter a block of attenuation, which may be overwritten."""

@@ -135,6 +135,9 @@ class Cone(Algorithm):
             matrices.astype(np.float32 if self.device.is_gpu else float)
         )
 
+    def restart(self) -> None:
+        self._largest.fill(0)
+
     def _band(self, views: slice) -> Array:
         """The ring as (rows, views, columns), for a group of views that may be short."""
         shape = self._shape[0], views.stop - views.start, self._shape[2]
@@ -188,10 +191,10 @@ class FastCone(Cone):
 
     @staticmethod
     def suits(geometry: Geometry) -> bool:
-        """Coarse voxels' footprints outgrow shared memory, and a few rows would not fill a tile."""
+        """A few rows would not fill a tile."""
         by_slice = geometry.matrices[:, :, 2]
         is_upright = not by_slice[:, [0, 2]].any() and (by_slice[:, 1] > 0).all()
-        return bool(is_upright) and geometry.grid.voxel <= 1.5 and geometry.rows >= _TILE_DEPTH // 2
+        return bool(is_upright) and geometry.rows >= _TILE_DEPTH // 2
 
     @property
     def _pitch(self) -> int:

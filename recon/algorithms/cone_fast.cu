@@ -15,13 +15,17 @@
 
 #include <cuda_fp16.h>
 
-constexpr int SIDE = 16, DEPTH = 32, THREADS = SIDE * SIDE;
+#ifndef SLICES_IN_TILE
+#define SLICES_IN_TILE 32
+#define TEXEL_ROWS 56
+#endif
+constexpr int SIDE = 16, DEPTH = SLICES_IN_TILE, THREADS = SIDE * SIDE;
 // A pitch of 8 modulo 16 texels keeps two rows of a half-warp's patch in different banks. With a tilted
 // axis the patch has more rows, and 6 modulo 16 suits it.
 #ifndef TEXELS_IN_ROW
 #define TEXELS_IN_ROW 40
 #endif
-constexpr int PITCH = TEXELS_IN_ROW, FOOT_ROWS = 56, STAGES = 3;
+constexpr int PITCH = TEXELS_IN_ROW, FOOT_ROWS = TEXEL_ROWS, STAGES = 3;
 // Sums are kept in halves over this many views, then added to floats.
 constexpr int HALF_SUM = 8;
 // The texels start this far before the band's first row and column. Their last row is zero, and

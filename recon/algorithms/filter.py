@@ -8,6 +8,7 @@ import numpy as np
 
 from gdsbatch.toolkit import Array, Device, Kernel, in_threads, lazy_module
 from recon.algorithms.fft import Workspace, fast_length
+from recon.algorithms.scaling import scale
 from recon.geometry.geometry import Geometry
 
 _PACK = Kernel(__file__, "pack.cu", "pack")
@@ -117,7 +118,7 @@ class RowFilter:
 
     def filtered_spectra(self, block: Array, views: slice) -> Array:
         lines = self.spectra(block, views)
-        lines *= self._response
+        scale(lines.reshape(-1, self.length), self._response)
         return lines
 
     def filtered_lines(self, block: Array, views: slice, plus: Array | None = None) -> Array:

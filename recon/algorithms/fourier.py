@@ -44,7 +44,9 @@ class Fourier(Algorithm):
         return fast_length(math.ceil(_OVERSAMPLING * self.geometry.grid.size), 32)
 
     def memory(self, sizes: Sizes) -> int:
-        grids = Grids.memory(self.device, sizes.block, self._size, self.geometry.grid.slice_shape[1])
+        grids = Grids.memory(
+            self.device, sizes.block, self._size, self.geometry.grid.slice_shape[1]
+        )
         tables = 4 * sum(self.geometry.grid.slice_shape) + 128 * sizes.views
         # Each CPU thread spreads into a strip of 16 rows of 16 floats.
         threads = 0 if self.device.is_gpu else min(cpu_count(), self._size // 16)

@@ -7,6 +7,7 @@ On a circle that is the cosine of the ray's angle to the central ray (Feldkamp, 
 import numpy as np
 
 from gdsbatch.toolkit import Array, Device
+from recon.algorithms.scaling import scale
 from recon.geometry.geometry import Geometry
 
 
@@ -56,10 +57,11 @@ class Obliquity:
 
     def apply(self, block: Array, views: slice, rows: range) -> None:
         if self._is_kept:
-            block *= self._plane[:, rows.start : rows.stop]
+            scale(block, self._plane[0, rows.start : rows.stop])
+        elif self._is_rigid:
+            scale(block, self._weights(self._on_device, self._v[rows.start : rows.stop]))
         else:
-            terms = self._on_device if self._is_rigid else self._on_device[:, views]
-            block *= self._weights(terms, self._v[rows.start : rows.stop])
+            block *= self._weights(self._on_device[:, views], self._v[rows.start : rows.stop])
 
     def _weights(self, terms: Array, v: Array) -> Array:
         (a, b, one, by_u, by_uu, by_v, by_uv, by_vv), u, xp = terms, self._u, self._xp

@@ -1,14 +1,17 @@
 """`fbp`: reconstructing an array that is already in memory."""
 
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 from gdsbatch import to_numpy
-from gdsbatch.toolkit import Array, device_of, foreign
+from gdsbatch.toolkit import Array, Device, device_of, foreign
 from recon.app.entry_points import entry_point
 from recon.pipeline.aligning import rarely_checked
 from recon.pipeline.checks import check_finished
 from recon.pipeline.in_memory import reconstruct_in_memory
-from recon.pipeline.request import open_request
+from recon.pipeline.context import Context
+from recon.pipeline.repeating import repeated
+from recon.pipeline.request import JobRequest, open_request
 from recon.pipeline.resolving import resolve
 from recon.pipeline.streaming import to_device_array
 from recon.scans.scan import Scan
@@ -47,27 +50,40 @@ def fbp(attenuation: Array, angles: Any = None, **options: Unpack[FbpKeywords]) 
     ...     views, "0:360", source_to_axis=150, source_to_detector=300, pixel_size=0.2
     ... )
     """
-    parsed = {"values": "attenuation"} | parse_options(options, IMAGE_OPTIONS)
     angles = to_numpy(angles) if foreign.is_foreign(angles) else angles
+    parsed = {"values": "attenuation"} | parse_options(options, IMAGE_OPTIONS)
+    parsed |= parse_options({"angles": angles}, IMAGE_OPTIONS)
     with foreign.borrowed(attenuation) as values:
-        return foreign.like(_reconstruct(values, angles, parsed), attenuation)
+        return foreign.like(_reconstruct(values, parsed), attenuation)
 
 
-def _reconstruct(attenuation: Array, angles: Any, parsed: dict[str, Any]) -> Array:
+def _reconstruct(attenuation: Array, parsed: dict[str, Any]) -> Array:
     home = device_of(attenuation)
     if home.is_gpu and parsed.get("device", "auto") == "auto":
         parsed["device"] = str(home)
-    is_sinogram = attenuation.ndim == 2
-    scan = Scan(attenuation, axes=parsed.pop("axes", ("views", "columns") if is_sinogram else None))
-    request, context = open_request(scan, parsed | {"angles": angles, "quiet": True}, Messages())
+    with home.current():
+        volume = repeated(attenuation, parsed, _open)
+    if volume is None:
+        volume = _reconstruct_anew(*_open(attenuation, parsed, Messages()), home)
+    return volume[0] if attenuation.ndim == 2 else volume
+
+
+def _open(
+    array: Array, parsed: Mapping[str, Any], messages: Messages
+) -> tuple[JobRequest, Context]:
+    options = {**parsed, "quiet": True}
+    axes = options.pop("axes", ("views", "columns") if array.ndim == 2 else None)
+    return open_request(Scan(array, axes=axes), options, messages)
+
+
+def _reconstruct_anew(request: JobRequest, context: Context, home: Device) -> Array:
     request = rarely_checked(request)
-    if context.device == home:
-        with home.current():
-            job = resolve(request, context)
-            volume = to_device_array(job, context)
-            check_finished(job, context)
-    else:
+    if context.device != home:
         volume = reconstruct_in_memory(request, context).volume
         with home.current():
-            volume = home.put(volume)
-    return volume[0] if is_sinogram else volume
+            return home.put(volume)
+    with home.current():
+        job = resolve(request, context)
+        volume = to_device_array(job, context)
+        check_finished(job, context)
+    return volume

@@ -10,6 +10,7 @@ import numpy as np
 
 from gdsbatch import InputError
 from gdsbatch.toolkit import Array, format_size
+from recon.algorithms.base import Algorithm
 from recon.pipeline.context import Context
 from recon.pipeline.iterating import solve_to
 from recon.pipeline.job import Job
@@ -48,9 +49,17 @@ def run_to(deliver: Deliver, job: Job, plan: AnyPlan, context: Context, advance:
 
 
 def run_in_place(
-    volume: Array, job: Job, plan: AnyPlan, context: Context, advance: Advance
+    volume: Array,
+    job: Job,
+    plan: AnyPlan,
+    context: Context,
+    advance: Advance,
+    algorithm: Algorithm | None = None,
 ) -> None:
-    """Compute each slab where it belongs in `volume`, a float32 array on the device."""
+    """Compute each slab where it belongs in `volume`, a float32 array on the device.
+
+    `algorithm` is the job's, if it has been allocated for this plan before.
+    """
 
     def place_of(slab: range) -> Array:
         return volume[slab.start - job.slices.start : slab.stop - job.slices.start]
@@ -62,7 +71,7 @@ def run_in_place(
         solve_to(copy, job, plan, context, advance)
         return
     with _prepared(job, plan, context) as source:
-        _Sweeper(job, plan, context, *source).run(advance, place_of)
+        _Sweeper(job, plan, context, *source, algorithm).run(advance, place_of)
 
 
 def to_device_array(job: Job, context: Context) -> Array:
@@ -115,7 +124,13 @@ class _Sweeper:
     """Passes each sweep's blocks to the algorithm, and adds them to the sweep's slabs."""
 
     def __init__(
-        self, job: Job, plan: Plan, context: Context, preparation: Preparation, blocks: _Blocks
+        self,
+        job: Job,
+        plan: Plan,
+        context: Context,
+        preparation: Preparation,
+        blocks: _Blocks,
+        algorithm: Algorithm | None = None,
     ) -> None:
         self._plan, self._context, self._preparation, self._blocks = (
             plan,
@@ -124,8 +139,12 @@ class _Sweeper:
             blocks,
         )
         self._job = job
-        self._algorithm = job.algorithm(context.device)
-        self._algorithm.allocate(plan.sizes)
+        if algorithm:
+            algorithm.restart()
+        else:
+            algorithm = job.algorithm(context.device)
+            algorithm.allocate(plan.sizes)
+        self._algorithm = algorithm
         self._mask = None if (mask := job.circle_mask) is None else context.device.put(mask)
         self._open_side = job.geometry.open_side
 

@@ -59,13 +59,14 @@ class DamageLog:
         return self._noted(kind)[1]
 
     def total(self, kind: str) -> float:
-        return self.amounts(kind).sum().item()
+        return self.amounts(kind).sum().item() if kind in self._amounts else 0
 
     def _noted(self, kind: str) -> tuple[np.ndarray, np.ndarray]:
         with self._lock:
-            own = self._amounts.get(kind, np.empty(0))
+            if (own := self._amounts.get(kind)) is None:
+                return np.empty(0, int), np.empty(0, int)
             places = np.flatnonzero(np.isfinite(own))
             amounts = own[places]
         # Counts are shown and stored as whole numbers.
-        is_whole = (amounts == amounts.round().clip(-(2**53), 2**53)).all()
+        is_whole = (amounts == np.rint(amounts)).all() and (abs(amounts) <= 2**53).all()
         return places, amounts.astype(int) if is_whole else amounts

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, Counts, Device, DiskArray, Layout, LruCache
+from gdsbatch.toolkit import Array, Counts, Device, DiskArray, Layout, LruCache, device_of
 from recon.scans.stacks import Key, Stack
 
 _Result = TypeVar("_Result")
@@ -43,7 +43,7 @@ class FrameLoader:
         """Each key's frames in their stored type, in memory of their own."""
         indices = map(stack.index, keys)
         if not stack.layout:
-            yield from (stack.upright(stack.array[index]).copy() for index in indices)
+            yield from (_copy(stack.upright(stack.array[index])) for index in indices)
             return
         with self._open(stack.layout, limit) as array:
             try:
@@ -58,6 +58,15 @@ class FrameLoader:
     def _as_block(self, frames: Array) -> Array:
         with np.errstate(over="ignore"):
             return self.device.put(frames).astype(np.float32, order="C", copy=False)
+
+
+def _copy(frames: Array) -> Array:
+    """CuPy's copy of a part of an array costs the same for each element, so it takes large ones."""
+    lengths = frames.shape[-1] * frames.itemsize, *frames.strides[:-1]
+    if device_of(frames).is_gpu and frames.strides[-1] == frames.itemsize:
+        if not any(each % 16 for each in (frames.data.ptr, *lengths)):
+            return frames.view(np.complex128).copy().view(frames.dtype)
+    return frames.copy()
 
 
 class CachingLoader(FrameLoader):

@@ -44,7 +44,9 @@ def upright_footprints(geometry: Geometry) -> Footprints | None:
         return None
     # The rays to a few columns of the first and last rows.
     columns = np.linspace(0, geometry.columns - 1, 9)[:, None, None]
-    pixels = corner + columns * across + np.array([0, geometry.rows - 1])[:, None, None, None] * down
+    pixels = (
+        corner + columns * across + np.array([0, geometry.rows - 1])[:, None, None, None] * down
+    )
     rays = beam + 0 * pixels if geometry.path.is_parallel else pixels - beam
     # A ray rises most from plane to plane where it crosses them diagonally.
     rise = math.sqrt(2) * np.abs(rays[..., 2] / np.linalg.norm(rays[..., :2], axis=-1)).max()
@@ -87,7 +89,10 @@ class UprightPair(FootprintPair):
             return
         (voxels, of_slab), (lines, of_block) = self._zero_voxels(part), self._zero_lines(part)
         _transpose(slab.swapaxes(0, 1), of_slab)
-        warps, (height, breadth, pitch) = min(_SHARED_BYTES // self._warp_bytes, _WARPS), voxels.shape
+        warps, (height, breadth, pitch) = (
+            min(_SHARED_BYTES // self._warp_bytes, _WARPS),
+            voxels.shape,
+        )
         self._forward.launch(
             (breadth // _SIDE, height // _SIDE, blocks_for(pitch, _DEPTH)), (32 * warps,),
             shared=warps * self._warp_bytes, voxels=voxels, pitch=pitch, views=len(out),

@@ -12,6 +12,7 @@ from recon.algorithms.projection.base import Part
 from recon.algorithms.projection.choice import choose_pair
 from recon.algorithms.projection.footprint import FootprintPair
 from recon.algorithms.projection.fourier import FourierPair
+from recon.algorithms.projection.upright import UprightPair, upright_footprints
 from recon.geometry.geometry import Geometry
 from recon.geometry.grid import Grid
 from recon.geometry.orbit import Orbit
@@ -46,7 +47,7 @@ def applied(pair, name, array, part):
 @pytest.mark.parametrize("name", ORBITS)
 def test_the_parts_add_up_to_the_whole_matrix_and_its_transpose(device, name, voxel):
     pair = choose_pair(geometry_of(ORBITS[name], voxel), choose_device(device))
-    assert type(pair) is (FourierPair if (name, voxel) == ("parallel", 1) else FootprintPair)
+    assert isinstance(pair, FourierPair if (name, voxel) == ("parallel", 1) else FootprintPair)
     whole, random = (
         Part(range(round(ROWS / voxel)), range(12), range(ROWS)),
         np.random.default_rng(0),
@@ -67,6 +68,44 @@ def test_the_parts_add_up_to_the_whole_matrix_and_its_transpose(device, name, vo
     assert read < 0.9 * 3 * y.size
     mismatch = abs(np.vdot(forward, y) - np.vdot(x, back)) * np.sqrt(y.size)
     assert mismatch / np.linalg.norm(forward) / np.linalg.norm(y) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("source", "voxel", "rows", "is_flipped"), [
+    pytest.param(90, 1, 20, False, marks=pytest.mark.gpu_quick),
+    (90, 0.5, 20, True), (20, 1, 20, False), (None, 0.7, 20, False), (1200, 1, 300, False),
+    (1200, 2, 400, True),
+])  # fmt: skip
+def test_an_upright_detectors_kernels_have_the_cpus_matrix(source, voxel, rows, is_flipped):
+    orbit = replace(CIRCLE, source=source, center_row=(rows - 1) / 2)
+    path, size = orbit.path(), round(COLUMNS / voxel) + 3
+    if is_flipped:
+        path = replace(path, corner=path.corner + (rows - 1) * path.down, down=-path.down)
+    grid = Grid(size, voxel, -rows / 2, (range(1, size), range(size)))
+    geometry, random = Geometry(path, grid, rows, COLUMNS, orbit), np.random.default_rng(0)
+    fast, plain = (choose_pair(geometry, device) for device in (choose_device("cuda"), CPU))
+    assert type(fast) is UprightPair
+    part = fast.part(range(3, round(rows / voxel) - 2), range(1, 12))
+    x = random.standard_normal((len(part.slices), *grid.slice_shape), np.float32)
+    y = random.standard_normal((len(part.views), len(part.rows), COLUMNS), np.float32)
+    for name, array in (("forward", x), ("adjoint", y)):
+        expected = applied(plain, name, array, part)
+        assert relative_error(applied(fast, name, array, part), expected) < 5e-5
+
+
+@pytest.mark.parametrize(("source", "planes"), [(80, 2), (40, 1)])
+def test_planes_share_a_footprint_only_where_that_moves_a_voxel_little(device, source, planes):
+    geometry = geometry_of(replace(CIRCLE, source=source))
+    assert upright_footprints(geometry).planes == planes
+    pair, part = (
+        choose_pair(geometry, choose_device(device)),
+        Part(range(2, 3), range(12), range(20)),
+    )
+    slab = np.zeros((1, COLUMNS, COLUMNS), np.float32)
+    slab[0, 4, 7] = 1
+    by_row = applied(pair, "forward", slab, part).sum(axis=2)
+    _, row, w = (geometry.matrices @ (7, 4, 2, 1)).T
+    assert np.abs(by_row @ np.arange(ROWS) / by_row.sum(axis=1) - row / w).max() < 1 / 8
 
 
 @pytest.mark.parametrize("voxel", [0.25, 0.7, 2, 3.3])

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import weakref
 
@@ -12,6 +13,7 @@ import pytest
 import recon
 from gdsbatch import InputError
 from gdsbatch.runtime.device import Device
+from gdsbatch.runtime.sizes import parse_size
 from recon.algorithms.solvers.base import Solver
 from recon.pipeline.iterative import state
 from recon.pipeline.iterative.scratch import DiskField
@@ -180,6 +182,17 @@ def test_space_is_checked_first(scan, tmp_path, monkeypatch):
     assert names_in(tmp_path) == []
     result = run(scan, tmp_path / "out.h5", slices="0:2")
     assert any("will begin again" in note for note in result.notes)
+
+
+def test_with_no_room_for_checkpoints_it_runs_without(scan, tmp_path, monkeypatch):
+    options = {"slices": "20:60", "iterations": 2}
+    (note,) = (n for n in run(scan, tmp_path / "a.h5", **options | TIGHT).notes if "keeps" in n)
+    doubled = parse_size(re.findall(r"keeps (\S+)", note)[0])
+    monkeypatch.setattr(state, "free_space", lambda _: doubled - 1)
+    result = run(scan, tmp_path / "b.h5", **options | TIGHT)
+    assert any("will begin again" in note for note in result.notes)
+    assert relative_error(read_volume(tmp_path / "b.h5"), read_volume(tmp_path / "a.h5")) < 1e-4
+    assert names_in(tmp_path) == ["a.h5", "b.h5"]
 
 
 def test_the_command_reports_and_records_its_choices(scan, tmp_path, command):

@@ -1,0 +1,139 @@
+"""`fbp` in a loop: calls that differ only in their values share one job, plan and algorithm.
+
+Setting those up takes several milliseconds, which is far longer than a small volume's kernels.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gdsbatch.toolkit import Array, LruCache, device_of
+from recon.algorithms.base import Algorithm
+from recon.pipeline.checks import check_finished
+from recon.pipeline.context import Context
+from recon.pipeline.job import Job
+from recon.pipeline.planner import Plan, plan_job
+from recon.pipeline.progress import no_progress
+from recon.pipeline.request import JobRequest
+from recon.pipeline.resolving import resolve
+from recon.pipeline.streaming import check_volume_fits, run_in_place
+from recon.prepare.alignment.quick_check import check_views
+from recon.scans.loading import FrameLoader
+from recon.scans.stacks import Key, Stack
+from recon.settings.messages import Messages
+from recon.settings.parsing import Automatic
+
+# What is kept takes at most this share of a device's free memory.
+_SHARE_KEPT = 1 / 48
+_CALLS_COUNTED = 64
+# The options whose text is the name of a file.
+_FILES = ("angles", "heights", "shifts", "vectors", "distortion")
+
+_Open = Callable[[Array, Mapping[str, Any], Messages], tuple[JobRequest, Context]]
+
+
+class _Kept(NamedTuple):
+    """The job is that of a stand-in for the array, so that it keeps no caller's array alive."""
+
+    job: Job
+    plan: Plan
+    algorithm: Algorithm
+    warnings: list[str]
+    nbytes: int
+
+
+_calls: LruCache[int] = LruCache()
+_kept: LruCache[_Kept] = LruCache()
+
+
+class _Loader(FrameLoader):
+    """Reads `array` in place of the stand-in."""
+
+    def __init__(self, array: Array, limit: int) -> None:
+        super().__init__(device_of(array), "posix", limit)
+        self._array = array
+
+    def stored(self, stack: Stack, keys: Iterable[Key], limit: int) -> Generator[Array, None, None]:
+        return super().stored(stack.changed(array=self._array), keys, limit)
+
+
+def repeated(array: Array, options: Mapping[str, Any], open_array: _Open) -> Array | None:
+    """The volume, if there was a call like this before. `options` are parsed, with the angles.
+
+    As for any call, the values are checked. Whether they fit the geometry is checked only in the
+    2nd, 4th, 8th... call.
+    """
+    device = device_of(array)
+    if not _can_repeat(options) or (key := _key_of(array, options)) is None:
+        return None
+    calls = _calls.put(key, (_calls.get(key) or 0) + 1, limit=_CALLS_COUNTED)
+    if calls == 1:
+        return None
+    free = device.memory_limit(None)
+    # While it is in use, no other thread can find it.
+    if not (kept := _kept.pop(key) or _set_up(array, options, open_array)):
+        return None
+    job, limit = kept.job, min(options.get("memory_limit", free), free)
+    context = Context(_Loader(array, limit), Messages())
+    for warning in kept.warnings:
+        context.messages.warn(warning)
+    if calls.bit_count() == 1:
+        check_views(job.request.selection, job.center, context.loader, context.messages)
+    check_volume_fits(job, 4, free)
+    volume = device.xp.empty(job.shape, np.float32)
+    run_in_place(volume, job, kept.plan, context, no_progress, kept.algorithm)
+    check_finished(job, context)
+    if kept.nbytes <= (room := int(_SHARE_KEPT * free)):
+        # That check waited for the device, so any stream may use the algorithm next.
+        _kept.put(key, kept, limit=room, size=kept.nbytes)
+    return volume
+
+
+def _can_repeat(options: Mapping[str, Any]) -> bool:
+    """Whether the job needs no flats, no search, and no file, which could change."""
+    is_filtered = options.get("algorithm", "auto") in ("auto", "fourier", "direct")
+    has_frames = options.keys() & {"flats", "flats_after", "darks"}
+    has_files = any(isinstance(options.get(name), str) for name in _FILES)
+    return is_filtered and options.get("center") is not None and not (has_frames or has_files)
+
+
+def _key_of(array: Array, options: Mapping[str, Any]) -> Hashable | None:
+    """None if an option is automatic, or is not made of numbers and text."""
+
+    def frozen(value: Any) -> Hashable:
+        if isinstance(value, np.ndarray):
+            return value.dtype.str, value.shape, value.tobytes()
+        if isinstance(value, slice):
+            return value.start, value.stop, value.step
+        if isinstance(value, tuple | list):
+            return tuple(map(frozen, value))
+        if isinstance(value, Automatic) or not isinstance(value, int | float | str | None):
+            raise TypeError
+        return type(value), value
+
+    try:
+        return device_of(array), array.shape, array.dtype.str, frozen(tuple(options.items()))
+    except TypeError:
+        return None
+
+
+def _set_up(array: Array, options: Mapping[str, Any], open_array: _Open) -> _Kept | None:
+    """None if the job is for another device, or so large that setting it up does not matter."""
+    device = device_of(array)
+    stand_in = device.xp.broadcast_to(device.xp.zeros((), array.dtype), array.shape)
+    # The caller may change its angles and shifts later.
+    request, context = open_array(stand_in, copy.deepcopy(options), Messages(show=None))
+    if context.device != device:
+        return None
+    job, free = resolve(replace(request, found={}), context), device.memory_limit(None)
+    if 4 * math.prod(job.shape) > free / 8:
+        return None
+    plan = plan_job(job, context, [job.slices], buffered=False)
+    assert isinstance(plan, Plan)
+    algorithm = job.algorithm(device)
+    algorithm.allocate(plan.sizes)
+    return _Kept(job, plan, algorithm, context.messages.warnings, algorithm.memory(plan.sizes))
