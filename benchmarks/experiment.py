@@ -11,6 +11,7 @@ from benchmarks.common import (
     CENTERS,
     direct_write_seconds,
     flags_of,
+    in_memory,
     mapped_frames,
     ratios,
     recon_command,
@@ -28,8 +29,11 @@ _TIME_POINTS, _WINDOW, _COMMANDS_TIMED = 100, 200, 5
 
 
 def _after_the_last_view(scan: Path, command: str, output: Path) -> float:
-    """Copy the scan in SWMR mode, while a command follows the copy."""
-    live, frames = scan.with_name("live.h5"), mapped_frames(scan, "data")
+    """Copy the scan in SWMR mode while a command follows the copy, until its output appears.
+
+    The copy is in memory, so that the disk does only the work that is timed.
+    """
+    live, frames = in_memory(scan.parent.parent) / "live.h5", mapped_frames(scan, "data")
     with h5py.File(scan) as source, h5py.File(live, "w", libver="latest") as file:
         for name in ("data_white", "data_dark", "theta"):
             source.copy(f"exchange/{name}", file, f"exchange/{name}")
@@ -44,9 +48,12 @@ def _after_the_last_view(scan: Path, command: str, output: Path) -> float:
             data[number] = frame
             data.flush()
             # A camera's pace, which leaves the follower time to start.
-            time.sleep(0.004)
-        waited = seconds(job.wait)
-    require(job.returncode == 0, f"recon {command} --follow failed")
+            time.sleep(0.002)
+        last = time.perf_counter()
+        while not output.exists() and job.poll() is None:
+            time.sleep(0.005)
+        waited = time.perf_counter() - last
+    require(job.wait() == 0, f"recon {command} --follow failed")
     remove(live)
     return waited
 

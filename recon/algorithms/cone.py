@@ -29,17 +29,32 @@ from recon.geometry.passes import VIEW_GROUP
 _BACK_PROJECT = Kernel(__file__, "cone.cu", "back_project")
 _STORE = Kernel(__file__, "cone.cu", "store")
 _MAKE_TEXELS = Kernel(__file__, "cone_fast.cu", "make_texels")
-_BACK_PROJECT_HALVES = Kernel(__file__, "cone_fast.cu", "back_project")
-_BACK_PROJECT_TILTED = Kernel(__file__, "cone_fast.cu", "back_project", TEXELS_IN_ROW=38)
 _cpu = lazy_module("recon.algorithms.cone_cpu")
 
-# The shape of cone_fast.cu's tiles, and of its shared memory.
 _TILE_DEPTH, _TILE_SIDE = 32, 16
-_STAGE_BYTES, _VIEW_BYTES, _SHARE_BYTES = 3 * 56 * 40 * 8, 64, 80
+# What cone_fast.cu keeps in shared memory for each view, and what every card has room for.
+_VIEW_BYTES, _SHARE_BYTES, _SHARED_BYTES = 64, 80, 65_000
+# Voxels larger than this many pixels cast footprints that are too large for the usual tiles.
+_COARSE = 1.5
 # The voxel updates in one call of the CPU's kernel: a small part of a second.
 _CPU_UPDATES = 1 << 26
 # The voxel updates between two waits for the GPU: about a hundredth of a second.
 _UPDATES_QUEUED = 1 << 34
+
+
+class Tiles:
+    """A kernel of cone_fast.cu, for tiles of this depth whose footprints have this many texels."""
+
+    def __init__(
+        self, name: str, depth: int = _TILE_DEPTH, rows: int = 56, pitch: int = 40
+    ) -> None:
+        macros = {"DEPTH": depth, "FOOT_ROWS": rows, "PITCH": pitch}
+        self.kernel = Kernel(__file__, "cone_fast.cu", name, **macros)
+        self.shape, self.stage_bytes = (_TILE_SIDE, _TILE_SIDE, depth), 3 * rows * pitch * 8
+
+
+_USUAL, _TILTED = Tiles("back_project"), Tiles("back_project", pitch=38)
+_FLAT = Tiles("back_project", depth=16, rows=44, pitch=56)
 
 
 class Launch(NamedTuple):
@@ -187,7 +202,7 @@ class Cone(Algorithm):
 class FastCone(Cone):
     """On the GPU, with filtered values in half precision."""
 
-    tile, _suffix = (_TILE_SIDE, _TILE_SIDE, _TILE_DEPTH), "-half"
+    _suffix = "-half"
 
     @staticmethod
     def suits(geometry: Geometry) -> bool:
@@ -195,6 +210,16 @@ class FastCone(Cone):
         by_slice = geometry.matrices[:, :, 2]
         is_upright = not by_slice[:, [0, 2]].any() and (by_slice[:, 1] > 0).all()
         return bool(is_upright) and geometry.rows >= _TILE_DEPTH // 2
+
+    @property
+    def _tiles(self) -> Tiles:
+        if self.geometry.grid.voxel > _COARSE:
+            return _FLAT
+        return _TILTED if self.geometry.path.is_parallel and self.geometry.orbit.tilt else _USUAL
+
+    def _most_views(self, sizes: Sizes) -> int:
+        fitting = (_SHARED_BYTES - self._tiles.stage_bytes) // _VIEW_BYTES
+        return min(super()._most_views(sizes), fitting)
 
     @property
     def _pitch(self) -> int:
@@ -209,22 +234,23 @@ class FastCone(Cone):
         self._texels = self.device.xp.empty(size, np.uint8)
 
     def _back_project(self, launch: Launch) -> None:
-        is_tilted = self.geometry.path.is_parallel and self.geometry.orbit.tilt
-        self._sum_texels(launch, _BACK_PROJECT_TILTED if is_tilted else _BACK_PROJECT_HALVES)
+        self._sum_texels(launch)
 
-    def _sum_texels(self, launch: Launch, kernel: Kernel, **helical: Array) -> None:
+    def _sum_texels(self, launch: Launch, **helical: Array) -> None:
         band, rows, first, views, matrices, corner, out = launch
-        texel_rows, extent = len(rows) + 5, out.shape[::-1]
+        texel_rows, extent, tiles = len(rows) + 5, out.shape[::-1], self._tiles
+        sides = zip(corner, extent, tiles.shape, strict=True)
+        x, y, z = (range(round_down(start, tile), start + n, tile) for start, n, tile in sides)
         _MAKE_TEXELS.launch(
             (blocks_for(self._pitch, 128), blocks_for(texel_rows, 8), len(views)), (128,),
             band=band, texels=self._texels, largest=self._largest, capacity=len(band),
             views=band.shape[1], width=band.shape[2], first=rows[0], last=rows[-1],
             first_view=first, rows=texel_rows, pitch=self._pitch, repeats_edges=bool(helical),
+            matrices=matrices, x_low=x[0], x_high=x[-1] + x.step, y_low=y[0], y_high=y[-1] + y.step,
         )  # fmt: skip
-        sides = zip(corner, extent, self.tile, strict=True)
-        kernel.launch(
-            tuple(blocks_for(start % tile + n, tile) for start, n, tile in sides), (256,),
-            shared=_STAGE_BYTES + len(views) * (_VIEW_BYTES + _SHARE_BYTES * bool(helical)),
+        tiles.kernel.launch(
+            (len(x), len(y), len(z)), (256,),
+            shared=tiles.stage_bytes + len(views) * (_VIEW_BYTES + _SHARE_BYTES * bool(helical)),
             texels=self._texels, volume=out, matrices=matrices, largest=self._largest,
             view_count=len(views), first=rows[0], texel_rows=texel_rows, texel_pitch=self._pitch,
             x0=corner[0], y0=corner[1], z0=corner[2], breadth=extent[0], height=extent[1],

@@ -7,25 +7,23 @@
 // interpolation then takes one 8-byte load, where float32 needs four. That matters because the kernel
 // is limited by the bandwidth of shared memory. The other arrays are as in cone.cu.
 //
-// Threads: in `back_project` a thread block has a tile of 16 x 16 x 32 voxels, and a thread one
-// column of 32. The tile's footprint in a view is the rectangle of texels that it projects onto. It
+// Threads: in `back_project` a thread block has a tile of 16 x 16 x DEPTH voxels, and a thread one
+// column of them. The tile's footprint in a view is the rectangle of texels that it projects onto. It
 // is copied to shared memory ("staged") two views before it is used. A footprint that is too large
 // for that is read directly from global memory, so any geometry is safe. Tiles are aligned to the
 // whole volume, so that a voxel has the same rounding errors in any slab or region.
 
 #include <cuda_fp16.h>
 
-#ifndef SLICES_IN_TILE
-#define SLICES_IN_TILE 32
-#define TEXEL_ROWS 56
+// The shape of a tile and of the room for its footprint; cone.py has the choices. A pitch of 8 modulo 16
+// texels keeps two rows of a half-warp's patch in different banks. With a tilted axis the patch has more
+// rows, and 6 modulo 16 suits it.
+#ifndef DEPTH
+#define DEPTH 32
+#define PITCH 40
+#define FOOT_ROWS 56
 #endif
-constexpr int SIDE = 16, DEPTH = SLICES_IN_TILE, THREADS = SIDE * SIDE;
-// A pitch of 8 modulo 16 texels keeps two rows of a half-warp's patch in different banks. With a tilted
-// axis the patch has more rows, and 6 modulo 16 suits it.
-#ifndef TEXELS_IN_ROW
-#define TEXELS_IN_ROW 40
-#endif
-constexpr int PITCH = TEXELS_IN_ROW, FOOT_ROWS = TEXEL_ROWS, STAGES = 3;
+constexpr int SIDE = 16, THREADS = SIDE * SIDE, STAGES = 3;
 // Sums are kept in halves over this many views, then added to floats.
 constexpr int HALF_SUM = 8;
 // The texels start this far before the band's first row and column. Their last row is zero, and
@@ -52,14 +50,23 @@ __device__ float scale_for(float largest) {
 }
 
 // `band` is as in cone.cu. `texels` is (views, rows, pitch), for views from `first_view` on.
+// Only the columns are made that the tiles from (`x_low`, `y_low`) to (`x_high`, `y_high`) fall on.
 // blockIdx.z is the view, and a thread goes down RUN rows of one column.
 constexpr int RUN = 8;
 extern "C" __global__ void make_texels(
     const float* __restrict__ band, uint2* __restrict__ texels, const float* largest,
     long long capacity, long long views, long long width, long long first, long long last,
-    long long first_view, long long rows, long long pitch, int repeats_edges) {
+    long long first_view, long long rows, long long pitch, int repeats_edges,
+    const float4* __restrict__ matrices, float x_low, float x_high, float y_low, float y_high) {
     const int t = blockIdx.x * blockDim.x + threadIdx.x, column = t - BORDER, r0 = blockIdx.y * RUN;
-    if (t >= pitch) return;
+    const float4 a = matrices[3 * blockIdx.z], c = matrices[3 * blockIdx.z + 2];
+    bool is_left = true, is_right = true;
+    for (int corner = 0; corner < 4; ++corner) {
+        const float x = corner & 1 ? x_high : x_low, y = corner & 2 ? y_high : y_low;
+        const float u = a.x * x + a.y * y + a.w, w = c.x * x + c.y * y + c.w;
+        is_left &= w > 0 && (column + 2) * w < u, is_right &= w > 0 && (column - 1) * w > u;
+    }
+    if (t >= pitch || is_left || is_right) return;
     const float scale = scale_for(*largest);
     float2 values[RUN + 1];
 #pragma unroll
@@ -180,20 +187,30 @@ __device__ __forceinline__ void sum_views(
     constexpr unsigned ROW_BYTES = PITCH * sizeof(uint2), STAGE_BYTES = FOOT_ROWS * ROW_BYTES;
     extern __shared__ uint4 shared[];
     View* placed = (View*)((char*)shared + STAGES * STAGE_BYTES);
-    const int views = view_count, top = first - BORDER, rows = texel_rows, pitch = texel_pitch;
+    const int top = first - BORDER, rows = texel_rows, pitch = texel_pitch;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int tile_x = (x0 / SIDE + blockIdx.x) * SIDE, tile_y = (y0 / SIDE + blockIdx.y) * SIDE;
     const int tile_z = (z0 / DEPTH + blockIdx.z) * DEPTH;
     // Shared memory serves a half-warp at a time, so each is given a compact square of 4 x 4 voxels.
     const float x = warp % 2 * 8 + lane / 16 * 4 + lane % 4, y = warp / 2 * 4 + lane / 4 % 4;
-    float4* layers = (float4*)(placed + views);
+    float4* layers = (float4*)(placed + view_count);
     bool is_seen = false;
-    if (threadIdx.x < views) {
+    if (threadIdx.x < view_count) {
         const bool has_share = !IS_HELIX || load_shares(shares, threadIdx.x, layers + LAYERS * threadIdx.x);
         const View view = place<IS_HELIX>(matrices + 3 * threadIdx.x, tile_x, tile_y, tile_z, top, rows, pitch, has_share);
         placed[threadIdx.x] = view, is_seen = view.is_staged || view.is_direct;
     }
-    if (!__syncthreads_or(is_seen)) return;
+    // Only the groups of views from the first to the last that sees the tile are gone through.
+    __shared__ unsigned seen[THREADS / 32];
+    const unsigned of_warp = __ballot_sync(~0u, is_seen);
+    if (lane == 0) seen[warp] = of_warp;
+    __syncthreads();
+    int begin = THREADS, views = 0;
+    for (int n = 0; n < THREADS / 32; ++n) {
+        if (seen[n]) begin = min(begin, 32 * n + __ffs(seen[n]) - 1), views = 32 * n + 32 - __clz(seen[n]);
+    }
+    if (!views) return;
+    begin -= begin % HALF_SUM;
     // Without a helix it is unsigned, so that a negative row also becomes the last row, which is zero.
     auto clamped = [&](int row) { return IS_HELIX ? min(max(row, 0), rows - 1) : int(min(unsigned(row), unsigned(rows - 1))); };
 
@@ -218,11 +235,11 @@ __device__ __forceinline__ void sum_views(
         }
         end_copies();
     };
-    for (int number = 0; number < STAGES - 1; ++number) fetch(number, number * STAGE_BYTES);
+    for (int number = 0; number < STAGES - 1; ++number) fetch(begin + number, number * STAGE_BYTES);
 
     float sum[DEPTH] = {};
     unsigned stage = 0, spent = (STAGES - 1) * STAGE_BYTES;
-    for (int group = 0; group < views; group += HALF_SUM) {
+    for (int group = begin; group < views; group += HALF_SUM) {
         __half2 recent[DEPTH];
 #pragma unroll
         for (int k = 0; k < DEPTH; ++k) recent[k] = as_halves(0);

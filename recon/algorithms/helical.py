@@ -12,7 +12,7 @@ import numpy as np
 
 from gdsbatch.toolkit import Array, Device, Kernel, blocks_for, in_threads, lazy_module, round_down
 from recon.algorithms.base import Sizes
-from recon.algorithms.cone import Cone, FastCone, Launch, transposed_views
+from recon.algorithms.cone import Cone, FastCone, Launch, Tiles, transposed_views
 from recon.algorithms.filter import FilterSettings, HilbertFilter
 from recon.geometry.geometry import SHARE_MARGIN, Geometry
 from recon.geometry.helix import WIDEST_SPACING
@@ -20,7 +20,7 @@ from recon.geometry.helix import WIDEST_SPACING
 _DIFFERENTIATE = Kernel(__file__, "helical.cu", "differentiate")
 _FIND_SHARES = Kernel(__file__, "helical.cu", "find_shares")
 _BACK_PROJECT = Kernel(__file__, "helical.cu", "back_project")
-_BACK_PROJECT_HALVES = Kernel(__file__, "cone_fast.cu", "back_project_helix")
+_TILES = Tiles("back_project_helix")
 _cpu = lazy_module("recon.algorithms.helical_cpu")
 
 # A view's weight rises over a fraction of the detector's height, at the top and at the bottom. A
@@ -187,7 +187,11 @@ class FastHelical(Helical, FastCone):
 
     @property
     def _alignment(self) -> tuple[int, ...]:
-        return self.tile
+        return _TILES.shape
+
+    @property
+    def _tiles(self) -> Tiles:
+        return _TILES
 
     def _back_project(self, launch: Launch) -> None:
-        self._sum_texels(launch, _BACK_PROJECT_HALVES, shares=self._find_shares(launch))
+        self._sum_texels(launch, shares=self._find_shares(launch))

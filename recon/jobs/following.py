@@ -14,6 +14,8 @@ from gdsbatch import Error, InputError, StorageError
 from gdsbatch.toolkit import File, choose_device, user_path
 from recon.jobs.wholeness import signature_of, why_partial
 from recon.pipeline.context import Context
+from recon.pipeline.in_memory import reconstruct_in_memory
+from recon.pipeline.request import open_request
 from recon.prepare.row_stream import cut
 from recon.scans.growing import Samples
 from recon.scans.holding import FRAMES_AT_ONCE, HeldFrames, HoldingLoader
@@ -21,7 +23,7 @@ from recon.scans.loading import FrameLoader
 from recon.scans.scan import Scan, open_scan
 from recon.scans.selection import select
 from recon.settings.messages import Messages
-from recon.settings.options import SCAN_GROUPS, overridden, specs
+from recon.settings.options import IMAGE_OPTIONS, SCAN_GROUPS, overridden, specs
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +34,9 @@ POLL_SECONDS, _SETTLE_SECONDS = 0.05, 0.2
 _HELD = 0.5
 # With any of these, the job reads only a part of each view, or reads it elsewhere.
 _NOT_HELD = ("slices", "rows", "views", "series", "dry_run")
+# These may not fit the views so far, or the one slice.
+_NOT_REHEARSED = ("rows", "views", "series", "beam_hardening")
+_LEAST_TO_REHEARSE = 32
 
 
 class Follower:
@@ -45,6 +50,7 @@ class Follower:
         self._path, self._options = user_path(scan, "the scan"), dict(options)
         self._idle = options.get("idle") or IDLE_SECONDS
         self._may_hold = may_hold and not any(options.get(name) for name in _NOT_HELD)
+        self._may_rehearse = not (options.get("workers") or options.get("scheduler"))
         self._loader: FrameLoader | None = None
         self._held: HeldFrames | None = None
         self._held_files: set[File] = set()
@@ -59,7 +65,10 @@ class Follower:
             if (
                 latest := signature_of(self._path, None if self._path.is_dir() else scan)
             ) != signature:
+                is_growing = scan is not None
                 scan, signature, changed = self._look(), latest, start
+                if is_growing and scan and not self._is_counted(scan):
+                    self._rehearse(scan)
             rested = start - changed
             if self._is_counted(scan) and rested > _SETTLE_SECONDS and (ended := self._ended()):
                 return ended
@@ -67,6 +76,23 @@ class Follower:
                 return self._after_idling(messages)
             # Polling takes at most half of the time.
             time.sleep(max(POLL_SECONDS, min(time.monotonic() - start, 1)))
+
+    def _rehearse(self, scan: Scan) -> None:
+        """Make one slice of the views so far, once, so that the job finds its kernels loaded."""
+        if not self._may_rehearse or scan.views < _LEAST_TO_REHEARSE:
+            return
+        self._may_rehearse, middle = False, scan.rows // 2
+        options = {key: self._options[key] for key in self._options.keys() & specs(IMAGE_OPTIONS)}
+        options = {key: value for key, value in options.items() if key not in _NOT_REHEARSED}
+        options = (
+            {"center": (scan.columns - 1) / 2} | options | {"slices": slice(middle, middle + 1)}
+        )
+        try:
+            request, context = open_request(scan, options | {"quiet": True}, Messages(show=None))
+            if not request.options.iterates:
+                reconstruct_in_memory(replace(request, found={}), context)
+        except (Error, OSError) as error:
+            _log.info("no slice can be made yet: %s", error)
 
     def _open(self, **more: Any) -> Scan:
         options = {key: self._options[key] for key in self._options.keys() & specs(SCAN_GROUPS)}

@@ -63,9 +63,9 @@ class FrameLoader:
 def _copy(frames: Array) -> Array:
     """CuPy's copy of a part of an array costs the same for each element, so it takes large ones."""
     lengths = frames.shape[-1] * frames.itemsize, *frames.strides[:-1]
-    if device_of(frames).is_gpu and frames.strides[-1] == frames.itemsize:
-        if not any(each % 16 for each in (frames.data.ptr, *lengths)):
-            return frames.view(np.complex128).copy().view(frames.dtype)
+    has_lines = device_of(frames).is_gpu and frames.strides[-1] == frames.itemsize
+    if has_lines and not any(each % 16 for each in (frames.data.ptr, *lengths)):
+        return frames.view(np.complex128).copy().view(frames.dtype)
     return frames.copy()
 
 

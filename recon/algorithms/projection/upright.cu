@@ -42,6 +42,12 @@ struct View {
         : ray_a(v[a]), ray_b(v[1 - a]), ray_z(v[2]), pixel_a(v[3 + a]), pixel_b(v[4 - a]), pixel_z(v[5]),
           across_a(v[6 + a]), across_b(v[7 - a]), down(v[11]), is_cone(is_cone) {}
 
+    // False if the rays of all columns run more nearly along `b`.
+    __device__ bool may_run_along_a(int columns) const {
+        const float last_a = ray_a + is_cone * columns * across_a, last_b = ray_b + is_cone * columns * across_b;
+        return ray_b * last_b <= 0 || 1.001f * fabsf(ray_a) > fabsf(ray_b) || 1.001f * fabsf(last_a) > fabsf(last_b);
+    }
+
     // The first and last column whose footprints may touch a box of voxels.
     __device__ int2 columns_over(int a0, int a_count, int b0, int b_count, int columns) const {
         float low = columns, high = -1;
@@ -103,6 +109,9 @@ struct Column {
 #ifndef FW
 #define FW 24
 #define BB 3
+#define BR 4
+#define BA 4
+#define SY 16
 #endif
 constexpr int FORWARD_WARPS = FW, GROUPS = SIDE / PLANES, MOST_RUNS = 6;
 
@@ -184,6 +193,7 @@ extern "C" __global__ void __launch_bounds__(32 * FORWARD_WARPS) forward(
         const int a = task / views, number = task % views;
         const int a0 = SIDE * (a ? blockIdx.y : blockIdx.x), b0 = SIDE * (a ? blockIdx.x : blockIdx.y);
         const int by_a = a ? by_y : by_x, by_b = a ? by_x : by_y;
+        if (!View(vectors + 12 * number, a, is_cone).may_run_along_a(columns)) continue;
         const int2 span = View(vectors + 12 * number, a, is_cone).columns_over(a0, SIDE, b0, SIDE, columns);
         for (int first = span.x; first <= span.y; first += PLANES * 2) {
             const Column column(View(vectors + 12 * number, a, is_cone), first + lane / GROUPS, a);
@@ -237,7 +247,7 @@ extern "C" __global__ void __launch_bounds__(32 * FORWARD_WARPS) forward(
 
 // ---- Back. A warp keeps the sums of a cell of PLANES x ACROSS x DEPTH voxels, through all views.
 
-constexpr int BACK_WARPS = 8, BACK_SIDE = 8, ACROSS = BACK_SIDE / PLANES, RUNS = DEPTH / 32;
+constexpr int BACK_SIDE = 8, ACROSS = PLANES == 1 ? 8 : BA, RUNS = BR, BACK_WARPS = 64 / PLANES / ACROSS, LANES = 2 * ACROSS;
 
 struct alignas(16) Meeting {
     // The cell's slice z meets the rows from `row + 1 + floor(edge + z * rate)` on.
@@ -252,16 +262,17 @@ extern "C" __global__ void __launch_bounds__(32 * BACK_WARPS, BB) adjoint(
     float* voxels, const float* __restrict__ lines, const float* __restrict__ vectors, int pitch,
     int first_slice, int views, int columns, int first_row, int rows, float is_cone) {
     __shared__ Meeting of_warps[BACK_WARPS][32];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, a = blockIdx.z % 2, z0 = blockIdx.z / 2 * DEPTH;
-    const int a0 = BACK_SIDE * (a ? blockIdx.y : blockIdx.x) + warp / PLANES * PLANES;
-    const int b0 = BACK_SIDE * (a ? blockIdx.x : blockIdx.y) + warp % PLANES * ACROSS;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, a = blockIdx.z % 2, z0 = blockIdx.z / 2 * 32 * RUNS;
+    const int a0 = BACK_SIDE * (a ? blockIdx.y : blockIdx.x) + warp / (BACK_SIDE / ACROSS) * PLANES;
+    const int b0 = BACK_SIDE * (a ? blockIdx.x : blockIdx.y) + warp % (BACK_SIDE / ACROSS) * ACROSS;
     Meeting* meetings = kept_shared(of_warps[warp]);
     float sums[PLANES][ACROSS][RUNS] = {};
-    for (int first_view = 0; first_view < views; first_view += 4) {
-        const int number = min(first_view + lane / 8, views - 1);
+    for (int first_view = 0; first_view < views; first_view += 32 / LANES) {
+        const int number = min(first_view + lane / LANES, views - 1);
+        if (!__any_sync(~0u, View(vectors + 12 * number, a, is_cone).may_run_along_a(columns))) continue;
         const int2 span = View(vectors + 12 * number, a, is_cone).columns_over(a0, PLANES, b0, ACROSS, columns);
-        const int last = first_view + lane / 8 < views ? span.y : -1;
-        for (int own = span.x + lane % 8; __any_sync(~0u, own <= last); own += 8) {
+        const int last = first_view + lane / LANES < views ? span.y : -1;
+        for (int own = span.x + lane % LANES; __any_sync(~0u, own <= last); own += LANES) {
             const Column column(View(vectors + 12 * number, a, is_cone), own, a);
             bool touches = false;
             __syncwarp();
@@ -312,7 +323,7 @@ extern "C" __global__ void __launch_bounds__(32 * BACK_WARPS, BB) adjoint(
             }
         }
         // Warps that keep to the same views share them in the cache.
-        if (first_view % 16 == 0) __syncthreads();
+        if (SY && first_view % (SY + !SY) == 0) __syncthreads();
     }
     const long long by_y = (long long)pitch * gridDim.x * BACK_SIDE, by_a = a ? by_y : pitch, by_b = a ? pitch : by_y;
 #pragma unroll

@@ -110,7 +110,7 @@ class UprightPair(FootprintPair):
         self._lengthen(lines, part)
         height, breadth, pitch = voxels.shape
         self._adjoint.launch(
-            (breadth // _BACK_SIDE, height // _BACK_SIDE, 2 * blocks_for(pitch, _DEPTH)), (256,),
+            (breadth // _BACK_SIDE, height // _BACK_SIDE, 2 * blocks_for(pitch, 32 * _MACROS.get('BR', 4))), (256 * 4 // _MACROS.get('BA', 4),),
             voxels=voxels, pitch=pitch, views=len(block), first_slice=part.slices.start,
             **self._arguments(lines, part),
         )  # fmt: skip

@@ -159,7 +159,7 @@ def straightened(views: Views, pose: Pose, blur: float) -> Straight:
         views.is_cut,
         _inset(u, lean * np.abs(v).max() - aside),
         _inset(v, lean * np.abs(u).max() - aloft),
-        v[[0, -1]] - shifts[:, 1:],
+        _inset(v, lean * np.abs(u).max()) - shifts[:, 1:],
         len(v) >= _LEAST_ROWS,
     )
 

@@ -263,7 +263,8 @@ def test_any_path_can_be_back_projected(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("half_angle", "voxel", "size"), [(7, 1, 100), (20, 1.5, 110), (33, 1, 100), (20, 0.25, 100)]
+    ("half_angle", "voxel", "size"),
+    [(7, 1, 100), (20, 1.5, 110), (33, 1, 100), (20, 0.25, 100), (7, 2, 100), (20, 4, 25)],
 )
 @pytest.mark.parametrize("scale", [1e-12, 1e9])
 def test_half_precision_is_within_a_thousandth_even_on_noise(half_angle, voxel, size, scale):

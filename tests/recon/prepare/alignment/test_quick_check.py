@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import recon
-from recon.pipeline import resolving
+from gdsbatch.toolkit import CPU
+from recon.app.simulate import Simulation
+from recon.pipeline import repeating, resolving
+from recon.prepare.alignment import symptoms
 from recon.scans.loading import FrameLoader
 from tests.commands import refusal
 from tests.recon.prepare.alignment.moving import cone, foam, noisy, project, wobble
@@ -69,6 +72,18 @@ def test_sound_scans_pass(seed):
     assert not checked(views, angles, **cone(source) if source < np.inf else {}).warnings
 
 
+def test_a_given_roll_that_carries_rows_out_of_the_band_is_no_fault():
+    angles = np.arange(1024) * 360 / 1024
+    given = {"center": 511.5, "detector_roll": 2, **cone(4096)}
+    scan = Simulation(angles, 1024, 1024, center_row=511.5, **given)
+    # Only the few views that are looked at are made, and only their middle rows are kept.
+    views = np.zeros((1024, 128, 1024), np.float16)
+    for view in symptoms.probe_of(np.radians(angles)).views:
+        views[view] = scan.attenuation(range(view, view + 1), CPU)[0, 448:576]
+    result = recon.reconstruct(recon.Scan(views, angles, values="attenuation"), **OPTIONS | given)
+    assert not result.warnings
+
+
 def test_it_reads_a_band_of_a_few_views(monkeypatch):
     read, stream = [], FrameLoader.stream
 
@@ -84,7 +99,8 @@ def test_it_reads_a_band_of_a_few_views(monkeypatch):
 
 def test_fbp_in_a_loop_is_seldom_checked(monkeypatch):
     checks = []
-    monkeypatch.setattr(resolving, "check_views", lambda *arguments: checks.append(arguments))
+    for module in (resolving, repeating):
+        monkeypatch.setattr(module, "check_views", lambda *arguments: checks.append(arguments))
     for _ in range(20):
         recon.fbp(np.zeros((25, 26), "f4"), "0.3:180.3", center=12, device="cpu")
     assert len(checks) == 5
