@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from benchmarks.common import (
     direct_read_seconds,
     direct_write_seconds,
     flags_of,
+    log,
     ratios,
     recon_command,
     remove,
@@ -24,10 +26,13 @@ from benchmarks.common import (
 from benchmarks.peers import peer
 from benchmarks.projecting import WORKLOADS, astra_geometries
 from benchmarks.runs import _watched
-from gdsbatch.runtime.device import Array, choose_device, device_of
+from gdsbatch.runtime.device import Array, choose_device, to_numpy
 from gdsbatch.runtime.sizes import parse_size
+from recon.algorithms.solvers.base import Solver
 
-_FEW, _MANY, _COUNTS = 2, 12, 2000
+_FEW, _MANY, _COUNTS = 1, 6, 2000
+# ASTRA's error is looked at after every this many iterations.
+_STEP = 20
 _LARGE = {"pixel_size": 2, "source_to_axis": 4096, "source_to_detector": 8192, "center": 511.5}
 
 
@@ -45,18 +50,18 @@ def _phantom(shape: tuple[int, ...], xp: Any) -> Array:
     return volume * np.float32(2 / shape[-1])
 
 
-def _astra_sirt(astra: Any, name: str, views: Array, like: Array) -> Callable[[int], Array]:
-    """A function that does that many more iterations."""
-    xp, (geometry, grid) = device_of(views).xp, astra_geometries(astra, name)
-    sinograms, volume = xp.ascontiguousarray(views.swapaxes(0, 1)), xp.zeros_like(like)
-    settings = astra.astra_dict("SIRT3D_CUDA")
+def _astra_sirt(astra: Any, name: str, views: Array, like: Array) -> Callable[[int], np.ndarray]:
+    """A function that does that many more iterations. ASTRA's solvers take arrays on the host."""
+    geometry, grid = astra_geometries(astra, name)
+    sinograms = np.ascontiguousarray(to_numpy(views).swapaxes(0, 1))
+    volume, settings = np.zeros(like.shape, np.float32), astra.astra_dict("SIRT3D_CUDA")
     settings["ProjectionDataId"] = astra.data3d.link("-sino", geometry, sinograms)
     settings["ReconstructionDataId"] = astra.data3d.link("-vol", grid, volume)
     algorithm = astra.algorithm.create(settings)
 
-    def run(count: int, keep: Array = sinograms) -> Array:
+    def run(count: int, keep: Array = sinograms) -> np.ndarray:
         astra.algorithm.run(algorithm, count)
-        return volume[:, ::-1]
+        return volume
 
     return run
 
@@ -89,22 +94,36 @@ def _measure(name: str, rounds: int) -> None:
     def error(volume: Array) -> float:
         return float(xp.linalg.norm(volume - truth) / xp.linalg.norm(truth))
 
+    def timed_inside(algorithm: str) -> list[float]:
+        """The set-up takes as long as dozens of iterations, so those are timed one by one."""
+        iterate, spent = Solver.iterate, []
+        with mock.patch.object(
+            Solver, "iterate", lambda s: spent.append(_timed(lambda: iterate(s)))
+        ):
+            ours(algorithm, _FEW + rounds)
+        return spent[_FEW:]
+
     other = each(theirs) if theirs else [np.nan] * rounds
     for algorithm in ("sirt", "cgls", "tv"):
-        own = each(lambda count, algorithm=algorithm: ours(algorithm, count))
+        own = timed_inside(algorithm)
         say(f"{name}, {algorithm}", seconds=own, times_as_fast_as_ASTRA=ratios(other, own))
     if theirs and name == "I-cone":
         fresh, errors = _astra_sirt(astra, name, views, truth), [np.inf]
-        while (latest := error(fresh(10))) < errors[-1]:
+        while (latest := error(xp.asarray(fresh(_STEP))[:, ::-1])) < errors[-1]:
             errors.append(latest)
-        count = next((n for n in range(1, 30) if error(ours("tv", n)) < errors[-1]), 0)
+            log("ASTRA's SIRT", iterations=_STEP * (len(errors) - 1), error=latest)
+        count = next(
+            (n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24) if error(ours("tv", n)) < errors[-1]), 0
+        )
         require(count, f"tv does not reach the error of SIRT, {errors[-1]}")
         own = [_timed(lambda: ours("tv", count)) for _ in range(rounds)]
-        best = [10 * (len(errors) - 1) * time for time in other]
+        best = [_STEP * (len(errors) - 1) * time for time in other]
         say(
             "I-cone, tv to SIRT's least error",
             seconds=own,
             times_as_fast_as_ASTRA=ratios(best, own),
+            iterations=count,
+            iterations_of_ASTRA=_STEP * (len(errors) - 1),
         )
 
 

@@ -72,10 +72,15 @@ def p_kernel(_: Path, rounds: int) -> None:
         # Direct back-projection is what scikit-image's iradon computes.
         against = ratios(errors[algorithm], errors["direct"])
         require(max(against) <= 1.1, f"the errors are {against} of direct back-projection's")
+        # A call like an earlier one reuses its set-up, and the 2nd and 4th check the geometry.
+        anew = [gpu_seconds(functools.partial(run, angle_offset=n + 1)) for n in range(rounds)]
+        for _ in range(3):
+            run()
         own, other = _alternating(run, theirs, rounds)
         say(
             f"P-kernel, `{algorithm}`",
             ms_a_slice=[each / slices * 1e3 for each in own],
+            with_a_new_geometry=[each / slices * 1e3 for each in anew],
             times_as_fast_as_nabu=ratios(other, own),
             RMSE_against_direct=against[0],
             near_the_edge=against[1],
@@ -104,11 +109,11 @@ def c_kernel(_: Path, rounds: int) -> None:
     )
 
 
-def small_fbp(_: Path, rounds: int, device_name: str = "cuda") -> None:
+def small_fbp(_: Path, rounds: int) -> None:
     """As a training loop calls it: many times, with the same geometry."""
-    device, calls = choose_device(device_name), 100
+    calls = 200
     scan = Simulation(np.arange(180.0), 8, 256, 127.5, 3.5)
-    frames = scan.attenuation(range(180), device)
+    frames = _noisy(scan)
     run = functools.partial(recon.fbp, frames, scan.angles, center=127.5)
     first = run()
 
@@ -116,6 +121,6 @@ def small_fbp(_: Path, rounds: int, device_name: str = "cuda") -> None:
         for _ in range(calls):
             run()
 
-    spent = [gpu_seconds(loop, device_name) for _ in range(rounds)]
+    spent = [gpu_seconds(loop) for _ in range(rounds)]
     say("180 x 8 x 256", ms_a_call=[each / calls * 1e3 for each in spent])
     require(_difference(run(), first) < 1e-5, "a later call differs from the first")

@@ -31,6 +31,7 @@ _STAGING_SHARE = 16
 _MOST_STAGING = 256 * MIB
 _LARGEST_BUFFER = 32 * MIB
 # Python takes about a millisecond for each batch, however large, so fast storage needs these.
+# Under a small limit so does a disk, which the usual buffers would then not keep busy.
 _LARGE_BUFFER, _MOST_LARGE_BUFFERS = 512 * MIB, 6
 _SMALLEST_BUFFER = 4 * BLOCK
 _USUAL_BUFFERS = 4
@@ -106,7 +107,9 @@ class Fetcher:
         size = min(round_down(most // count), _LARGE_BUFFER)
         # Registered buffers must fit the GPU's BAR1 window.
         is_possible = self.device.is_gpu and not self.engine.registers
-        if not (is_possible and self.pace.is_memory and size >= 2 * self.limits.staging):
+        if not self.pace.is_memory:
+            size = min(size, _LARGEST_BUFFER // 2)
+        if not (is_possible and size >= 2 * self.limits.staging):
             return 0
         self._large = Staging(self.engine, self.device, size, count)
         self.large_limits = replace(self.limits, staging=size)

@@ -3,6 +3,7 @@
 That is so in a cone beam (Feldkamp, Davis and Kress 1984), and in any beam about a tilted axis.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -46,11 +47,11 @@ class Tiles:
     """A kernel of cone_fast.cu, for tiles of this depth whose footprints have this many texels."""
 
     def __init__(
-        self, name: str, depth: int = _TILE_DEPTH, rows: int = 56, pitch: int = 40
+        self, name: str, depth: int = _TILE_DEPTH, rows: int = 56, pitch: int = 40, stages: int = 3
     ) -> None:
-        macros = {"DEPTH": depth, "FOOT_ROWS": rows, "PITCH": pitch}
+        macros = {"DEPTH": depth, "FOOT_ROWS": rows, "PITCH": pitch, "STAGES": stages}
         self.kernel = Kernel(__file__, "cone_fast.cu", name, **macros)
-        self.shape, self.stage_bytes = (_TILE_SIDE, _TILE_SIDE, depth), 3 * rows * pitch * 8
+        self.shape, self.stage_bytes = (_TILE_SIDE, _TILE_SIDE, depth), stages * rows * pitch * 8
 
 
 _USUAL, _TILTED = Tiles("back_project"), Tiles("back_project", pitch=38)
@@ -156,7 +157,7 @@ class Cone(Algorithm):
     def _band(self, views: slice) -> Array:
         """The ring as (rows, views, columns), for a group of views that may be short."""
         shape = self._shape[0], views.stop - views.start, self._shape[2]
-        return self._ring[: np.prod(shape)].reshape(shape)
+        return self._ring[: math.prod(shape)].reshape(shape)
 
     def add(self, block: Array, views: slice, rows: range) -> None:
         self._obliquity.apply(block, views, rows)

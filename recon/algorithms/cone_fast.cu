@@ -9,7 +9,7 @@
 //
 // Threads: in `back_project` a thread block has a tile of 16 x 16 x DEPTH voxels, and a thread one
 // column of them. The tile's footprint in a view is the rectangle of texels that it projects onto. It
-// is copied to shared memory ("staged") two views before it is used. A footprint that is too large
+// is copied to shared memory ("staged") STAGES - 1 views before it is used. A footprint that is too large
 // for that is read directly from global memory, so any geometry is safe. Tiles are aligned to the
 // whole volume, so that a voxel has the same rounding errors in any slab or region.
 
@@ -22,8 +22,9 @@
 #define DEPTH 32
 #define PITCH 40
 #define FOOT_ROWS 56
+#define STAGES 3
 #endif
-constexpr int SIDE = 16, THREADS = SIDE * SIDE, STAGES = 3;
+constexpr int SIDE = 16, THREADS = SIDE * SIDE;
 // Sums are kept in halves over this many views, then added to floats.
 constexpr int HALF_SUM = 8;
 // The texels start this far before the band's first row and column. Their last row is zero, and
@@ -187,30 +188,20 @@ __device__ __forceinline__ void sum_views(
     constexpr unsigned ROW_BYTES = PITCH * sizeof(uint2), STAGE_BYTES = FOOT_ROWS * ROW_BYTES;
     extern __shared__ uint4 shared[];
     View* placed = (View*)((char*)shared + STAGES * STAGE_BYTES);
-    const int top = first - BORDER, rows = texel_rows, pitch = texel_pitch;
+    const int views = view_count, top = first - BORDER, rows = texel_rows, pitch = texel_pitch;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int tile_x = (x0 / SIDE + blockIdx.x) * SIDE, tile_y = (y0 / SIDE + blockIdx.y) * SIDE;
     const int tile_z = (z0 / DEPTH + blockIdx.z) * DEPTH;
     // Shared memory serves a half-warp at a time, so each is given a compact square of 4 x 4 voxels.
     const float x = warp % 2 * 8 + lane / 16 * 4 + lane % 4, y = warp / 2 * 4 + lane / 4 % 4;
-    float4* layers = (float4*)(placed + view_count);
+    float4* layers = (float4*)(placed + views);
     bool is_seen = false;
-    if (threadIdx.x < view_count) {
+    if (threadIdx.x < views) {
         const bool has_share = !IS_HELIX || load_shares(shares, threadIdx.x, layers + LAYERS * threadIdx.x);
         const View view = place<IS_HELIX>(matrices + 3 * threadIdx.x, tile_x, tile_y, tile_z, top, rows, pitch, has_share);
         placed[threadIdx.x] = view, is_seen = view.is_staged || view.is_direct;
     }
-    // Only the groups of views from the first to the last that sees the tile are gone through.
-    __shared__ unsigned seen[THREADS / 32];
-    const unsigned of_warp = __ballot_sync(~0u, is_seen);
-    if (lane == 0) seen[warp] = of_warp;
-    __syncthreads();
-    int begin = THREADS, views = 0;
-    for (int n = 0; n < THREADS / 32; ++n) {
-        if (seen[n]) begin = min(begin, 32 * n + __ffs(seen[n]) - 1), views = 32 * n + 32 - __clz(seen[n]);
-    }
-    if (!views) return;
-    begin -= begin % HALF_SUM;
+    if (!__syncthreads_or(is_seen)) return;
     // Without a helix it is unsigned, so that a negative row also becomes the last row, which is zero.
     auto clamped = [&](int row) { return IS_HELIX ? min(max(row, 0), rows - 1) : int(min(unsigned(row), unsigned(rows - 1))); };
 
@@ -235,11 +226,11 @@ __device__ __forceinline__ void sum_views(
         }
         end_copies();
     };
-    for (int number = 0; number < STAGES - 1; ++number) fetch(begin + number, number * STAGE_BYTES);
+    for (int number = 0; number < STAGES - 1; ++number) fetch(number, number * STAGE_BYTES);
 
     float sum[DEPTH] = {};
     unsigned stage = 0, spent = (STAGES - 1) * STAGE_BYTES;
-    for (int group = begin; group < views; group += HALF_SUM) {
+    for (int group = 0; group < views; group += HALF_SUM) {
         __half2 recent[DEPTH];
 #pragma unroll
         for (int k = 0; k < DEPTH; ++k) recent[k] = as_halves(0);

@@ -22,6 +22,11 @@ def fast_length(least: int, multiple: int = 2) -> int:
     return length
 
 
+def has_work_area(shape: tuple[int, ...]) -> bool:
+    """cuFFT transforms a line in shared memory alone, if it fits that of every card."""
+    return len(shape) > 1 or shape[0] > 4096
+
+
 def _split(count: int, shape: tuple[int, ...]) -> tuple[int, int]:
     """The number of library calls for `count` transforms, and the transforms in each."""
     calls = min(math.ceil(count * math.prod(shape) * 8 / _PER_CALL), count, _MOST_CALLS)
@@ -34,7 +39,7 @@ class Workspace:
     @staticmethod
     def memory(device: Device, count: int, shape: tuple[int, ...]) -> int:
         calls, batch = _split(count, shape)
-        return (calls + device.is_gpu) * batch * math.prod(shape) * 8
+        return (calls + (device.is_gpu and has_work_area(shape))) * batch * math.prod(shape) * 8
 
     def __init__(self, device: Device, count: int, shape: tuple[int, ...]) -> None:
         calls, self._batch = _split(count, shape)

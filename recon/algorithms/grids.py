@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gdsbatch.toolkit import MIB, Array, Device, Kernel, blocks_for, round_up
-from recon.algorithms.fft import Workspace, cufft
+from recon.algorithms.fft import Workspace, cufft, has_work_area
 
 _TURN = Kernel(__file__, "grids.cu", "turn")
 _CROP = Kernel(__file__, "grids.cu", "crop")
@@ -39,7 +39,8 @@ class Grids:
             return Workspace.memory(device, pairs, (size, size))
         # cuFFT's work area can be as large as what one call transforms.
         together = _together(pairs, size)
-        return 8 * size * (round_up(pairs, together) * size + together * (size + 2 * breadth))
+        work = (size + breadth) * has_work_area((size,))
+        return 8 * size * (round_up(pairs, together) * size + together * (breadth + work))
 
     def __init__(
         self, device: Device, slices: int, size: int, corner: list[int], gains: list[Array]

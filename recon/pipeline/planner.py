@@ -205,7 +205,11 @@ class _Planner:
         for slab in thicknesses:
             slabs = self._memory.slabs(slab)
             held = {group: most_open(self._geometry, slabs, group) for group in groups}
-            for spare, (group, block) in itertools.product(spares, self._parts(groups, fewest)):
+            # Adding a group to its slabs takes Python about as long as three blocks do.
+            parts = sorted(
+                self._parts(groups, fewest), key=lambda p: (len(self._rows) / p[1] + 3) / p[0]
+            )
+            for spare, (group, block) in itertools.product(spares, parts):
                 buffers = min(held[group] + spare, len(slabs)) * self._buffered
                 yield Choice("by views", slab, block, group, buffers)
 

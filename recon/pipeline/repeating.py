@@ -113,7 +113,7 @@ def _key_of(array: Array, options: Mapping[str, Any]) -> Hashable | None:
             return tuple(map(frozen, value))
         if isinstance(value, Automatic) or not isinstance(value, int | float | str | None):
             raise TypeError
-        return type(value), value
+        return type(value).__name__, value
 
     try:
         return device_of(array), array.shape, array.dtype.str, frozen(tuple(options.items()))

@@ -13,7 +13,7 @@
 // with a group of planes. Then the warp goes through those crossings together.
 
 // The planes in a group; the most voxels along `b` that a footprint touches; and along z, the most
-// voxels that a row touches or rows that a voxel touches, which is at most GAP.
+// voxels that a row touches or rows that a voxel touches, which is from 3 to GAP.
 #ifndef PLANES
 #define PLANES 2
 #define WIDTH 3
@@ -106,14 +106,7 @@ struct Column {
 
 // ---- Forward. A thread block has a tile of SIDE x SIDE x DEPTH voxels, and a warp one view at a time.
 
-#ifndef FW
-#define FW 24
-#define BB 3
-#define BR 4
-#define BA 4
-#define SY 16
-#endif
-constexpr int FORWARD_WARPS = FW, GROUPS = SIDE / PLANES, MOST_RUNS = 6;
+constexpr int FORWARD_WARPS = 24, GROUPS = SIDE / PLANES, MOST_RUNS = 6;
 
 struct alignas(16) Crossing {
     // The lower edge of the first row's footprint, counted from the tile's first slice, and so on.
@@ -154,19 +147,20 @@ __device__ __forceinline__ void add_rows(
         __syncwarp();
         const float width = fmaxf(fabsf(crossing.step), 1), lowest = fmaf(first_row, crossing.step, crossing.edge);
         const float* taps[RUNS];
-        float parts[RUNS];
+        // How much of the first voxel each row covers.
+        float firsts[RUNS];
 #pragma unroll
         for (int run = 0; run < RUNS; ++run) {
             const float edge = run ? fmaf(32 * run, crossing.step, lowest) : lowest, whole = __fadd_rd(edge, WHOLE);
             taps[run] = mixed + min(unsigned(__float_as_int(whole) - WHOLE_BITS + GAP), unsigned(DEPTH + GAP));
-            parts[run] = edge - (whole - WHOLE);
-            sums[run] += (1 - parts[run]) * taps[run][0];
-            sums[run] += __saturatef(width - 1 + parts[run]) * taps[run][1];
+            firsts[run] = whole - (WHOLE - 1) - edge;
+            sums[run] += firsts[run] * taps[run][0];
+            sums[run] += __saturatef(width - firsts[run]) * taps[run][1];
         }
 #pragma unroll
         for (int tap = 2; tap < TAPS && width > tap - 1; ++tap) {
 #pragma unroll
-            for (int run = 0; run < RUNS; ++run) sums[run] += __saturatef(width - tap + parts[run]) * taps[run][tap];
+            for (int run = 0; run < RUNS; ++run) sums[run] += __saturatef(width - (tap - 1) - firsts[run]) * taps[run][tap];
         }
     }
 #pragma unroll
@@ -247,89 +241,111 @@ extern "C" __global__ void __launch_bounds__(32 * FORWARD_WARPS) forward(
 
 // ---- Back. A warp keeps the sums of a cell of PLANES x ACROSS x DEPTH voxels, through all views.
 
-constexpr int BACK_SIDE = 8, ACROSS = PLANES == 1 ? 8 : BA, RUNS = BR, BACK_WARPS = 64 / PLANES / ACROSS, LANES = 2 * ACROSS;
+constexpr int BACK_WARPS = 8, BACK_SIDE = 8, ACROSS = BACK_SIDE / PLANES, RUNS = DEPTH / 32;
 
+// Counted along the rows, the cell's slice z begins at `edge + sign * z` slices past the end of row `row`.
 struct alignas(16) Meeting {
-    // The cell's slice z meets the rows from `row + 1 + floor(edge + z * rate)` on.
     const float* line;
-    int row, taps;
-    float edge, rate, step, reach;
-    float weights[PLANES][ACROSS];
+    int row, halves;
+    float edge, sign, step, rate;
+    float weights[2][PLANES][ACROSS / 2];
 };
 
+// The sums of the rows that meet the lane's slices, each times its overlap. `last` is the line's length.
+__device__ __forceinline__ void sum_rows(const Meeting& m, unsigned last, float (&values)[RUNS]) {
+    const float lowest = fmaf(threadIdx.x % 32, m.sign, m.edge);
+    const float* taps[RUNS];
+    // How far the first row reaches into the slice.
+    float firsts[RUNS];
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+        const float edge = run ? fmaf(32 * run, m.sign, lowest) : lowest, whole = __fmaf_rd(edge, m.rate, WHOLE);
+        taps[run] = m.line + min(unsigned(__float_as_int(whole) + m.row), last);
+        firsts[run] = __saturatef(fmaf(whole - (WHOLE - 1), m.step, -edge));
+    }
+    // Rows that are at least a slice apart do not overlap, so two of them share a slice.
+    if (m.step >= 1) {
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run) {
+            const float second = __ldg(taps[run] + 1);
+            values[run] = fmaf(firsts[run], __ldg(taps[run]) - second, second);
+        }
+        return;
+    }
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) values[run] = firsts[run] * __ldg(taps[run]);
+#pragma unroll
+    for (int tap = 1; tap < TAPS && (tap < 3 || tap * m.step < 2); ++tap) {
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run) {
+            values[run] += __saturatef(1 - fabsf(firsts[run] + (tap * m.step - 1))) * __ldg(taps[run] + tap);
+        }
+    }
+}
+
 // blockIdx.z counts the tiles along z, twice: for rays along x, and for rays along y.
-extern "C" __global__ void __launch_bounds__(32 * BACK_WARPS, BB) adjoint(
+extern "C" __global__ void __launch_bounds__(32 * BACK_WARPS, 3) adjoint(
     float* voxels, const float* __restrict__ lines, const float* __restrict__ vectors, int pitch,
     int first_slice, int views, int columns, int first_row, int rows, float is_cone) {
     __shared__ Meeting of_warps[BACK_WARPS][32];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, a = blockIdx.z % 2, z0 = blockIdx.z / 2 * 32 * RUNS;
-    const int a0 = BACK_SIDE * (a ? blockIdx.y : blockIdx.x) + warp / (BACK_SIDE / ACROSS) * PLANES;
-    const int b0 = BACK_SIDE * (a ? blockIdx.x : blockIdx.y) + warp % (BACK_SIDE / ACROSS) * ACROSS;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, a = blockIdx.z % 2, z0 = blockIdx.z / 2 * DEPTH;
+    const int a0 = BACK_SIDE * (a ? blockIdx.y : blockIdx.x) + warp / PLANES * PLANES;
+    const int b0 = BACK_SIDE * (a ? blockIdx.x : blockIdx.y) + warp % PLANES * ACROSS;
     Meeting* meetings = kept_shared(of_warps[warp]);
-    float sums[PLANES][ACROSS][RUNS] = {};
-    for (int first_view = 0; first_view < views; first_view += 32 / LANES) {
-        const int number = min(first_view + lane / LANES, views - 1);
-        if (!__any_sync(~0u, View(vectors + 12 * number, a, is_cone).may_run_along_a(columns))) continue;
-        const int2 span = View(vectors + 12 * number, a, is_cone).columns_over(a0, PLANES, b0, ACROSS, columns);
-        const int last = first_view + lane / LANES < views ? span.y : -1;
-        for (int own = span.x + lane % LANES; __any_sync(~0u, own <= last); own += LANES) {
-            const Column column(View(vectors + 12 * number, a, is_cone), own, a);
-            bool touches = false;
+    // Most footprints touch only one half of the cell.
+    float sums[2][PLANES][ACROSS / 2][RUNS] = {};
+    // Eight lanes share a view, and each takes one of its columns.
+    for (int number = lane / 8; number - lane / 8 < views; number += 4) {
+        const float* own_vectors = vectors + 12 * min(number, views - 1);
+        if (!__any_sync(~0u, View(own_vectors, a, is_cone).may_run_along_a(columns))) continue;
+        const int2 span = View(own_vectors, a, is_cone).columns_over(a0, PLANES, b0, ACROSS, columns);
+        const int last = number < views ? span.y : -1;
+        for (int own = span.x + lane % 8; __any_sync(~0u, own <= last); own += 8) {
+            const Column column(View(own_vectors, a, is_cone), own, a);
+            Meeting meeting;
+            meeting.halves = 0;
             __syncwarp();
             if (column.runs_along_a && own <= last) {
                 const Heights heights = column.heights(a0);
-                Meeting meeting;
 #pragma unroll
-                for (int n = 0; n < PLANES; ++n) touches |= column.weigh<ACROSS>(a0 + n, b0, heights.width, meeting.weights[n]);
-                meeting.rate = __frcp_rn(heights.step), meeting.step = fabsf(heights.step);
-                meeting.reach = 0.5f * heights.width + 0.5f;
-                const int row = (first_slice + z0 - heights.first) * meeting.rate;
-                meeting.edge = -heights.at(row, first_slice + z0) * meeting.rate - meeting.reach * fabsf(meeting.rate);
+                for (int n = 0; n < 2 * PLANES; ++n) {
+                    const int half = n / PLANES, first = b0 + half * ACROSS / 2;
+                    float* weights = meeting.weights[half][n % PLANES];
+                    meeting.halves |= column.weigh<ACROSS / 2>(a0 + n % PLANES, first, heights.width, weights) << half;
+                }
+                meeting.step = fabsf(heights.step), meeting.rate = __fdividef(1, meeting.step);
+                meeting.sign = copysignf(1, heights.step);
+                const int row = (first_slice + z0 - heights.first) * meeting.rate * meeting.sign;
+                meeting.edge = -meeting.sign * heights.at(row, first_slice + z0) - (0.5f * heights.width + 0.5f);
                 meeting.row = row + 1 - first_row + GAP - WHOLE_BITS;
-                meeting.taps = ceilf(2 * meeting.reach * fabsf(meeting.rate) - 1e-6f);
                 meeting.line = lines + ((long long)number * columns + own) * (GAP + rows);
                 meetings[lane] = meeting;
             }
             __syncwarp();
-            for (unsigned mask = __ballot_sync(~0u, touches); mask;) {
+            for (unsigned mask = __ballot_sync(~0u, meeting.halves); mask;) {
                 const int next = 31 - __clz(mask);
                 mask ^= 1u << next;
-                const Meeting m = meetings[next];
-                const float lowest = fmaf(lane, m.rate, m.edge);
-                const float* taps[RUNS];
-                float values[RUNS], distances[RUNS];
+                const Meeting& m = meetings[next];
+                float values[RUNS];
+                sum_rows(m, GAP + rows, values);
 #pragma unroll
-                for (int run = 0; run < RUNS; ++run) {
-                    const float edge = run ? fmaf(32 * run, m.rate, lowest) : lowest, whole = __fadd_rd(edge, WHOLE);
-                    taps[run] = m.line + min(unsigned(__float_as_int(whole) + m.row), unsigned(GAP + rows));
-                    // How far the first row's footprint reaches into the voxel.
-                    const float inside = fmaf(whole - WHOLE - edge, m.step, m.step);
-                    distances[run] = inside + (m.step - m.reach);
-                    values[run] = __saturatef(inside) * __ldg(taps[run]) +
-                                  __saturatef(m.reach - fabsf(distances[run])) * __ldg(taps[run] + 1);
-                }
+                for (int half = 0; half < 2; ++half) {
+                    if (!(m.halves >> half & 1)) continue;
 #pragma unroll
-                for (int tap = 2; tap < TAPS && tap < m.taps; ++tap) {
-#pragma unroll
-                    for (int run = 0; run < RUNS; ++run) {
-                        values[run] += __saturatef(m.reach - fabsf(distances[run] += m.step)) * __ldg(taps[run] + tap);
+                    for (int n = 0; n < PLANES * ACROSS / 2 * RUNS; ++n) {
+                        const int plane = n / RUNS / (ACROSS / 2), i = n / RUNS % (ACROSS / 2);
+                        sums[half][plane][i][n % RUNS] += m.weights[half][plane][i] * values[n % RUNS];
                     }
-                }
-#pragma unroll
-                for (int n = 0; n < PLANES * ACROSS * RUNS; ++n) {
-                    const int plane = n / RUNS / ACROSS, i = n / RUNS % ACROSS;
-                    sums[plane][i][n % RUNS] += m.weights[plane][i] * values[n % RUNS];
                 }
             }
         }
-        // Warps that keep to the same views share them in the cache.
-        if (SY && first_view % (SY + !SY) == 0) __syncthreads();
     }
     const long long by_y = (long long)pitch * gridDim.x * BACK_SIDE, by_a = a ? by_y : pitch, by_b = a ? pitch : by_y;
 #pragma unroll
     for (int n = 0; n < PLANES * ACROSS * RUNS; ++n) {
         const int plane = n / RUNS / ACROSS, i = n / RUNS % ACROSS, z = z0 + 32 * (n % RUNS) + lane;
-        if (z < pitch) atomicAdd(voxels + (a0 + plane) * by_a + (b0 + i) * by_b + z, sums[plane][i][n % RUNS]);
+        const float sum = sums[i / (ACROSS / 2)][plane][i % (ACROSS / 2)][n % RUNS];
+        if (z < pitch) atomicAdd(voxels + (a0 + plane) * by_a + (b0 + i) * by_b + z, sum);
     }
 }
 

@@ -1,6 +1,6 @@
 """The footprint projector on the GPU, for a detector whose columns are parallel to the axis.
 
-That is so on a circle and on a helix. upright.cu then shares most of the work among a column's rows.
+That is so on a circle and on a helix. A column's rows then share most of the work of upright.cu.
 """
 
 import itertools
@@ -19,7 +19,6 @@ _TRANSPOSE = Kernel(__file__, "transpose.cu", "transpose")
 
 # As in upright.cu.
 _SIDE, _BACK_SIDE, _DEPTH, _GAP, _WARPS = 16, 8, 128, 16, 24
-_MACROS: dict[str, int] = {}
 # Every card has this much shared memory for a thread block.
 _SHARED_BYTES = 64 << 10
 # With fewer rows most of a warp would be idle.
@@ -58,7 +57,7 @@ def upright_footprints(geometry: Geometry) -> Footprints | None:
     width = math.sqrt(2) * (np.linalg.norm(across, axis=1, keepdims=True) * scales).max()
     if rise >= 1 or heights.min() < 2 / _GAP or max(heights.max(), width) > _GAP / 2:
         return None
-    taps = math.ceil(max(heights.max() + 1, 2 / heights.min()))
+    taps = math.ceil(max(heights.max() + 1, 2 / heights.min(), 3))
     return Footprints(2 if rise / 2 <= _MOST_MOVED else 1, math.ceil(max(width, 1)) + 1, taps)
 
 
@@ -71,7 +70,7 @@ class UprightPair(FootprintPair):
         super().__init__(geometry, device)
         planes, width, taps = footprints
         self._forward, self._adjoint = (
-            Kernel(__file__, "upright.cu", name, PLANES=planes, WIDTH=width, TAPS=taps, **_MACROS)
+            Kernel(__file__, "upright.cu", name, PLANES=planes, WIDTH=width, TAPS=taps)
             for name in ("forward", "adjoint")
         )
         crossing = round_up(8 + 4 * planes * (1 + width), 16)
@@ -110,7 +109,7 @@ class UprightPair(FootprintPair):
         self._lengthen(lines, part)
         height, breadth, pitch = voxels.shape
         self._adjoint.launch(
-            (breadth // _BACK_SIDE, height // _BACK_SIDE, 2 * blocks_for(pitch, 32 * _MACROS.get('BR', 4))), (256 * 4 // _MACROS.get('BA', 4),),
+            (breadth // _BACK_SIDE, height // _BACK_SIDE, 2 * blocks_for(pitch, _DEPTH)), (256,),
             voxels=voxels, pitch=pitch, views=len(block), first_slice=part.slices.start,
             **self._arguments(lines, part),
         )  # fmt: skip

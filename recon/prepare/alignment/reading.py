@@ -95,7 +95,7 @@ def read_views(
         read = functools.partial(next, stream)
         for batch, each in zip(batches, parts, strict=True):
             blocks = (b for part in each for b in preparation.blocks(read, part, rows, len(rows)))
-            values = home.xp.concatenate([home.put(_binned(b, down, across)) for b in blocks])
+            values = home.xp.concatenate([_binned(home.put(b), down, across) for b in blocks])
             yield Views(values, selection.angles[batch], *places)
 
 
