@@ -47,11 +47,11 @@ class Tiles:
     """A kernel of cone_fast.cu, for tiles of this depth whose footprints have this many texels."""
 
     def __init__(
-        self, name: str, depth: int = _TILE_DEPTH, rows: int = 56, pitch: int = 40, stages: int = 3
+        self, name: str, depth: int = _TILE_DEPTH, rows: int = 56, pitch: int = 40
     ) -> None:
-        macros = {"DEPTH": depth, "FOOT_ROWS": rows, "PITCH": pitch, "STAGES": stages}
+        macros = {"DEPTH": depth, "FOOT_ROWS": rows, "PITCH": pitch}
         self.kernel = Kernel(__file__, "cone_fast.cu", name, **macros)
-        self.shape, self.stage_bytes = (_TILE_SIDE, _TILE_SIDE, depth), stages * rows * pitch * 8
+        self.shape, self.stage_bytes = (_TILE_SIDE, _TILE_SIDE, depth), 3 * rows * pitch * 8
 
 
 _USUAL, _TILTED = Tiles("back_project"), Tiles("back_project", pitch=38)

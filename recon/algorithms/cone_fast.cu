@@ -9,7 +9,7 @@
 //
 // Threads: in `back_project` a thread block has a tile of 16 x 16 x DEPTH voxels, and a thread one
 // column of them. The tile's footprint in a view is the rectangle of texels that it projects onto. It
-// is copied to shared memory ("staged") STAGES - 1 views before it is used. A footprint that is too large
+// is copied to shared memory ("staged") two views before it is used. A footprint that is too large
 // for that is read directly from global memory, so any geometry is safe. Tiles are aligned to the
 // whole volume, so that a voxel has the same rounding errors in any slab or region.
 
@@ -22,9 +22,8 @@
 #define DEPTH 32
 #define PITCH 40
 #define FOOT_ROWS 56
-#define STAGES 3
 #endif
-constexpr int SIDE = 16, THREADS = SIDE * SIDE;
+constexpr int SIDE = 16, THREADS = SIDE * SIDE, STAGES = 3;
 // Sums are kept in halves over this many views, then added to floats.
 constexpr int HALF_SUM = 8;
 // The texels start this far before the band's first row and column. Their last row is zero, and

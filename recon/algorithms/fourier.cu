@@ -12,9 +12,6 @@
 // cross, so there a whole thread block shares one tile, and its warps divide the views among them.
 // Those blocks are launched first, since they take longest.
 
-#ifndef GB
-#define GB 6
-#endif
 constexpr int PAIRS = 8, WARPS = 4, TILE_X = 8, TILE_Y = 4;
 constexpr float RADIUS = 3.0f, PI = 3.14159265358979f;
 
@@ -139,7 +136,7 @@ __device__ __forceinline__ void gather(
 }
 
 // `core_size` is the half-width of the square around the origin in which a block shares one tile.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, GB) grid_spectra(
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 6) grid_spectra(
     const float2* spectra, float2* grids, const float2* response, const Line* lines,
     const int* before, long long pairs, long long views, long long length, long long bins,
     long long grid_size, long long core_size, float beta) {

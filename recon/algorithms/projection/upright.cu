@@ -13,7 +13,7 @@
 // with a group of planes. Then the warp goes through those crossings together.
 
 // The planes in a group; the most voxels along `b` that a footprint touches; and along z, the most
-// voxels that a row touches or rows that a voxel touches, which is from 3 to GAP.
+// voxels that a row touches or rows that a voxel touches, which is at most GAP.
 #ifndef PLANES
 #define PLANES 2
 #define WIDTH 3
@@ -246,9 +246,9 @@ constexpr int BACK_WARPS = 8, BACK_SIDE = 8, ACROSS = BACK_SIDE / PLANES, RUNS =
 // Counted along the rows, the cell's slice z begins at `edge + sign * z` slices past the end of row `row`.
 struct alignas(16) Meeting {
     const float* line;
-    int row, halves;
+    int row;
     float edge, sign, step, rate;
-    float weights[2][PLANES][ACROSS / 2];
+    float weights[PLANES][ACROSS];
 };
 
 // The sums of the rows that meet the lane's slices, each times its overlap. `last` is the line's length.
@@ -263,22 +263,15 @@ __device__ __forceinline__ void sum_rows(const Meeting& m, unsigned last, float 
         taps[run] = m.line + min(unsigned(__float_as_int(whole) + m.row), last);
         firsts[run] = __saturatef(fmaf(whole - (WHOLE - 1), m.step, -edge));
     }
-    // Rows that are at least a slice apart do not overlap, so two of them share a slice.
-    if (m.step >= 1) {
-#pragma unroll
-        for (int run = 0; run < RUNS; ++run) {
-            const float second = __ldg(taps[run] + 1);
-            values[run] = fmaf(firsts[run], __ldg(taps[run]) - second, second);
-        }
-        return;
-    }
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) values[run] = firsts[run] * __ldg(taps[run]);
+    // Rows that are a slice or more apart do not overlap, so the second has what the first leaves.
 #pragma unroll
-    for (int tap = 1; tap < TAPS && (tap < 3 || tap * m.step < 2); ++tap) {
+    for (int tap = 1; tap < TAPS && (tap < 2 || tap * m.step < 2); ++tap) {
+        const float further = tap * fminf(m.step, 1) - 1;
 #pragma unroll
         for (int run = 0; run < RUNS; ++run) {
-            values[run] += __saturatef(1 - fabsf(firsts[run] + (tap * m.step - 1))) * __ldg(taps[run] + tap);
+            values[run] += __saturatef(1 - fabsf(firsts[run] + further)) * __ldg(taps[run] + tap);
         }
     }
 }
@@ -292,8 +285,7 @@ extern "C" __global__ void __launch_bounds__(32 * BACK_WARPS, 3) adjoint(
     const int a0 = BACK_SIDE * (a ? blockIdx.y : blockIdx.x) + warp / PLANES * PLANES;
     const int b0 = BACK_SIDE * (a ? blockIdx.x : blockIdx.y) + warp % PLANES * ACROSS;
     Meeting* meetings = kept_shared(of_warps[warp]);
-    // Most footprints touch only one half of the cell.
-    float sums[2][PLANES][ACROSS / 2][RUNS] = {};
+    float sums[PLANES][ACROSS][RUNS] = {};
     // Eight lanes share a view, and each takes one of its columns.
     for (int number = lane / 8; number - lane / 8 < views; number += 4) {
         const float* own_vectors = vectors + 12 * min(number, views - 1);
@@ -302,17 +294,13 @@ extern "C" __global__ void __launch_bounds__(32 * BACK_WARPS, 3) adjoint(
         const int last = number < views ? span.y : -1;
         for (int own = span.x + lane % 8; __any_sync(~0u, own <= last); own += 8) {
             const Column column(View(own_vectors, a, is_cone), own, a);
-            Meeting meeting;
-            meeting.halves = 0;
+            bool touches = false;
             __syncwarp();
             if (column.runs_along_a && own <= last) {
                 const Heights heights = column.heights(a0);
+                Meeting meeting;
 #pragma unroll
-                for (int n = 0; n < 2 * PLANES; ++n) {
-                    const int half = n / PLANES, first = b0 + half * ACROSS / 2;
-                    float* weights = meeting.weights[half][n % PLANES];
-                    meeting.halves |= column.weigh<ACROSS / 2>(a0 + n % PLANES, first, heights.width, weights) << half;
-                }
+                for (int n = 0; n < PLANES; ++n) touches |= column.weigh<ACROSS>(a0 + n, b0, heights.width, meeting.weights[n]);
                 meeting.step = fabsf(heights.step), meeting.rate = __fdividef(1, meeting.step);
                 meeting.sign = copysignf(1, heights.step);
                 const int row = (first_slice + z0 - heights.first) * meeting.rate * meeting.sign;
@@ -322,20 +310,16 @@ extern "C" __global__ void __launch_bounds__(32 * BACK_WARPS, 3) adjoint(
                 meetings[lane] = meeting;
             }
             __syncwarp();
-            for (unsigned mask = __ballot_sync(~0u, meeting.halves); mask;) {
+            for (unsigned mask = __ballot_sync(~0u, touches); mask;) {
                 const int next = 31 - __clz(mask);
                 mask ^= 1u << next;
-                const Meeting& m = meetings[next];
+                const Meeting m = meetings[next];
                 float values[RUNS];
                 sum_rows(m, GAP + rows, values);
 #pragma unroll
-                for (int half = 0; half < 2; ++half) {
-                    if (!(m.halves >> half & 1)) continue;
-#pragma unroll
-                    for (int n = 0; n < PLANES * ACROSS / 2 * RUNS; ++n) {
-                        const int plane = n / RUNS / (ACROSS / 2), i = n / RUNS % (ACROSS / 2);
-                        sums[half][plane][i][n % RUNS] += m.weights[half][plane][i] * values[n % RUNS];
-                    }
+                for (int n = 0; n < PLANES * ACROSS * RUNS; ++n) {
+                    const int plane = n / RUNS / ACROSS, i = n / RUNS % ACROSS;
+                    sums[plane][i][n % RUNS] += m.weights[plane][i] * values[n % RUNS];
                 }
             }
         }
@@ -344,8 +328,7 @@ extern "C" __global__ void __launch_bounds__(32 * BACK_WARPS, 3) adjoint(
 #pragma unroll
     for (int n = 0; n < PLANES * ACROSS * RUNS; ++n) {
         const int plane = n / RUNS / ACROSS, i = n / RUNS % ACROSS, z = z0 + 32 * (n % RUNS) + lane;
-        const float sum = sums[i / (ACROSS / 2)][plane][i % (ACROSS / 2)][n % RUNS];
-        if (z < pitch) atomicAdd(voxels + (a0 + plane) * by_a + (b0 + i) * by_b + z, sum);
+        if (z < pitch) atomicAdd(voxels + (a0 + plane) * by_a + (b0 + i) * by_b + z, sums[plane][i][n % RUNS]);
     }
 }
 

@@ -57,7 +57,7 @@ def upright_footprints(geometry: Geometry) -> Footprints | None:
     width = math.sqrt(2) * (np.linalg.norm(across, axis=1, keepdims=True) * scales).max()
     if rise >= 1 or heights.min() < 2 / _GAP or max(heights.max(), width) > _GAP / 2:
         return None
-    taps = math.ceil(max(heights.max() + 1, 2 / heights.min(), 3))
+    taps = math.ceil(max(heights.max() + 1, 2 / heights.min()))
     return Footprints(2 if rise / 2 <= _MOST_MOVED else 1, math.ceil(max(width, 1)) + 1, taps)
 
 
