@@ -7,6 +7,7 @@ import os
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from gdsbatch.transport.queue import Account, Flow, Ticket, lane
 from gdsbatch.transport.transfers import Handle, Task, TransferError, Transfers
 
 _OPEN_FILES = 32
+# Whether to read directly or from the page cache is decided once for this many files of a series.
+_OPENED_ALIKE = 64
 # The mounts that have been reported to refuse direct I/O.
 _reported: set[Path] = set()
 
@@ -49,7 +52,8 @@ class Client:
         self._aligned = aligned
         self._inodes = inodes or {}
         self._open: OrderedDict[Path, _Open] = OrderedDict()
-        self._opening = 0
+        self._opening, self._opens = 0, itertools.count()
+        self._opener: Callable[[Path], Handle] | None = None
         self._lock = threading.Lock()
         self._refused: Path | None = None
 
@@ -182,10 +186,21 @@ class Client:
             self.engine.close(surplus)
             if path in self._inodes and self._inodes[path] != os.stat(path).st_ino:
                 raise StorageError("the file was replaced after it was opened")
-            return self.acquire(path, self.engine.open(path, self.write, self._aligned))
+            return self.acquire(path, self._open_file(path))
         finally:
             with self._lock:
                 self._opening -= 1
+
+    def _open_file(self, path: Path) -> Handle:
+        """Each window of a long series opens every file again, so most follow an earlier choice."""
+        if self.write or len(self._inodes) <= _OPEN_FILES:
+            return self.engine.open(path, self.write, self._aligned)
+        if next(self._opens) % _OPENED_ALIKE and (opener := self._opener):
+            with suppress(OSError):
+                return opener(path)
+        handle = self.engine.open(path, self.write, self._aligned)
+        self._opener = self.engine.opener_like(handle)
+        return handle
 
     def release(self, path: Path) -> None:
         with self._lock:

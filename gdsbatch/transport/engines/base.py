@@ -71,6 +71,10 @@ class Engine(Protocol):
         """Open more files as `first` was, in less time. None for those that `open` must try."""
         return [None] * len(paths)
 
+    def opener_like(self, first: Handle) -> Callable[[Path], Handle] | None:
+        """A quick way to open other files for reading as `first` was, even once it is closed."""
+        return None
+
     def close(self, handles: list[Handle]) -> None: ...
 
     def register(self, buffer: Buffer) -> None:

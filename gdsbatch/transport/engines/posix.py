@@ -13,7 +13,7 @@ import itertools
 import math
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,6 +70,10 @@ class PosixEngine(Engine):
         flags = fcntl.fcntl(first.descriptor, fcntl.F_GETFL) | os.O_CLOEXEC
         opened = calls.call_each("open64", paths, flags)
         return [Handle(descriptor) if descriptor >= 0 else None for descriptor in opened]
+
+    def opener_like(self, first: Handle) -> Callable[[Path], Handle]:
+        flags = fcntl.fcntl(first.descriptor, fcntl.F_GETFL)
+        return lambda path: Handle(os.open(path, flags))
 
     def close(self, handles: list[Handle]) -> None:
         for handle in handles:

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -177,3 +178,19 @@ def test_a_task_keeps_few_files_open(buffer):
         own = pace.Pace(posix.PosixEngine.costs, 14, is_memory=is_memory)
         tasks = posix.PosixEngine().tasks(buffer, transfers, True, own)
         assert max(len(task.files) for task in tasks) <= (8 if is_memory else 1)
+
+
+def test_a_long_series_is_seldom_sampled_for_being_cached(tmp_path, monkeypatch):
+    values = np.random.default_rng(0).integers(0, 9999, (150, 8, 64), np.uint16)
+    for number, frame in enumerate(values):
+        tifffile.imwrite(tmp_path / f"frame_{number:03}.tif", frame)
+    asked = []
+    monkeypatch.setattr(posix, "is_in_memory", lambda path: asked.append(path))
+    with gdsbatch.open(tmp_path / "frame_*.tif", device="cpu", engine="posix") as series:
+        for row in (2, 5):
+            np.testing.assert_array_equal(series[:, row], values[:, row])
+        assert 0 < len(asked) < 30
+        (tmp_path / "other.tif").write_bytes((tmp_path / "frame_071.tif").read_bytes())
+        (tmp_path / "other.tif").replace(tmp_path / "frame_070.tif")
+        with pytest.raises(gdsbatch.StorageError, match=r"frame_070\.tif.*replaced"):
+            series[:, 3]
