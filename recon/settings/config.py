@@ -1,20 +1,20 @@
 """Reading options from keywords, from TOML files and from the records of volumes."""
 
-import difflib
 import json
 import os
 import re
-import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import user_path, warn_user
+from gdsbatch.toolkit import lazy_module, user_path, warn_user
 from recon.settings import parsing
 from recon.settings.options import ALL_GROUPS, CORRECTIONS, GEOMETRY, overridden, recorded, specs
 from recon.settings.records import Record, changed, passed_on, read_record, settings_of
 from recon.settings.text import read_text
+
+difflib, tomllib = lazy_module("difflib"), lazy_module("tomllib")
 
 # A later format will have a higher number. A file that gives none has this one.
 FORMAT_VERSION = 1

@@ -88,7 +88,8 @@ def _choice(group: str, names: tuple[str, ...], help: str, *, defaults: bool = T
     return field(default=names[0] if defaults else None, metadata={"spec": spec})
 
 
-@dataclass(frozen=True)
+# Comparing and printing are not needed, and would take a twentieth of the time of `recon --help`.
+@dataclass(frozen=True, eq=False, repr=False)
 class Options:
     """Parsed values. After changing an option here, run `python .ci/write_keywords.py`."""
 

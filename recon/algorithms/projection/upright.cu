@@ -342,8 +342,9 @@ extern "C" __global__ void lengthen(
     const float x = v.ray_a + column * v.across_a, y = v.ray_b + column * v.across_b;
     const float scale = edge / fmaxf(fabsf(x), fabsf(y));
     float* line = lines + (long long)blockIdx.x * (GAP + rows) + GAP;
+#pragma unroll 4
     for (int row = threadIdx.x; row < rows; row += blockDim.x) {
-        const float z = v.ray_z + is_cone * (first_row + row) * v.down;
-        line[row] *= scale * sqrtf(x * x + y * y + z * z);
+        const float z = v.ray_z + is_cone * (first_row + row) * v.down, square = x * x + y * y + z * z;
+        line[row] *= scale * square * rsqrtf(square);
     }
 }

@@ -146,7 +146,7 @@ class UprightPair(FootprintPair):
 
     def _lengthen(self, lines: Array, part: Part) -> None:
         grid = (len(part.views) * self.geometry.columns,)
-        _LENGTHEN.launch(grid, (64,), edge=self._edge, **self._arguments(lines, part))
+        _LENGTHEN.launch(grid, (128,), edge=self._edge, **self._arguments(lines, part))
 
 
 def _transpose(source: Array, target: Array) -> None:

@@ -114,7 +114,7 @@ class System:
         """out = A' data."""
         xp, shape = self.pair.device.xp, self.pair.geometry.grid.slice_shape
         for slab, parts in self._each_slab():
-            total = xp.zeros((slab.stop - slab.start, *shape), np.float32)
+            total = (xp.empty if parts else xp.zeros)((slab.stop - slab.start, *shape), np.float32)
             more = xp.empty_like(total) if len(parts) > 1 else None
             for part in parts:
                 is_first = part is parts[0]

@@ -1,5 +1,6 @@
 """What the subcommands share: flags made from the options, and their parsing."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -51,19 +52,26 @@ def option_flags(*names: str, **helps: str) -> Callable[[Callable[..., None]], C
     """
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        for name, spec in reversed([*specs(names).items()]):
-            default = getattr(Options, name)
-            settings: dict[str, Any] = {"is_flag": True}
-            if spec.metavar:
-                settings = {"metavar": spec.metavar, "multiple": spec.parse is parsing.frames}
-            text = spec.help + (f" [default: {default}]" if spec.metavar and default else "")
-            text = helps.get(name, text)
-            # A switch whose default depends on other options can be turned either way.
-            off = f"/{flag('no_' + name)}" if default is None and not spec.metavar else ""
-            function = click.option(flag(name) + off, default=None, help=text, **settings)(function)
+        # This is where click's own decorators leave their options, from the last to the first.
+        vars(function).setdefault("__click_params__", []).extend(
+            _option(name, helps.get(name)) for name in reversed([*specs(names)])
+        )
         return function
 
     return decorate
+
+
+@functools.cache
+def _option(name: str, text: str | None) -> click.Option:
+    """Subcommands share their flags, since making hundreds would slow every start."""
+    spec, default = specs(ALL_GROUPS)[name], getattr(Options, name)
+    settings: dict[str, Any] = {"is_flag": True}
+    if spec.metavar:
+        settings = {"metavar": spec.metavar, "multiple": spec.parse is parsing.frames}
+    text = text or spec.help + (f" [default: {default}]" if spec.metavar and default else "")
+    # A switch whose default depends on other options can be turned either way.
+    off = f"/{flag('no_' + name)}" if default is None and not spec.metavar else ""
+    return click.Option([flag(name) + off], default=None, help=text, **settings)
 
 
 def parse_flags(flags: dict[str, Any], scan: str | None = None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -95,7 +96,7 @@ def read_views(
         read = functools.partial(next, stream)
         for batch, each in zip(batches, parts, strict=True):
             blocks = (b for part in each for b in preparation.blocks(read, part, rows, len(rows)))
-            values = home.xp.concatenate([_binned(home.put(b), down, across) for b in blocks])
+            values = home.xp.concatenate([home.put(_binned(b, down, across)) for b in blocks])
             yield Views(values, selection.angles[batch], *places)
 
 
@@ -112,9 +113,10 @@ def _middles(pixels: range, factor: int) -> np.ndarray:
 
 
 def _binned(block: Array, down: int, across: int) -> Array:
-    """Two sums, where `bin_pixels` would take a launch for each pixel of a bin."""
-    count, rows, columns = len(block), block.shape[1] // down, block.shape[2] // across
-    block = block[:, : rows * down].reshape(count, rows, down, -1).sum(axis=2)
-    block = block[:, :, : columns * across].reshape(count, rows, columns, across).sum(axis=3)
+    """One axis at a time, where `bin_pixels` would take a launch for each pixel of a bin."""
+    rows, columns = block.shape[1] // down * down, block.shape[2] // across * across
+    # CuPy's own `sum` would first take a tenth of a second to import what it might use.
+    block = functools.reduce(operator.add, (block[:, n:rows:down] for n in range(down)))
+    block = functools.reduce(operator.add, (block[..., n:columns:across] for n in range(across)))
     # No real ray is this opaque or this bright, and the limit keeps later squares finite.
     return (block * np.float32(1 / (down * across))).clip(-1e6, 1e6)
