@@ -9,9 +9,11 @@ import numpy as np
 from gdsbatch.runtime.device import Array, Device
 from gdsbatch.runtime.durable import reserve, sync
 from gdsbatch.runtime.errors import StorageError, reported_as
+from gdsbatch.runtime.mounts import is_in_memory
 from gdsbatch.runtime.sizes import round_up
 from gdsbatch.transport.client import Client
 from gdsbatch.transport.engines import lane_name
+from gdsbatch.transport.engines.base import open_direct
 from gdsbatch.transport.staging import Staging
 from gdsbatch.transport.transfers import Transfers
 
@@ -35,7 +37,9 @@ class ScratchFile:
                 name = lane_name(engine, device, path, write)
                 client = Client(name, write=write)
                 undo.callback(client.close)
-                client.acquire(path)
+                # A new file's holes pass for cached, which would send all reads through the cache.
+                is_direct = name == "posix" and not is_in_memory(path)
+                client.acquire(path, open_direct(path, write) if is_direct else None)
                 undo.callback(client.release, path)
                 buffers.setdefault(name, Staging(client.engine, device, self.staging, 1))
                 undo.callback(buffers[name].close)

@@ -78,7 +78,7 @@ def repeated(array: Array, options: Mapping[str, Any], open_array: _Open) -> Arr
     if not (kept := _kept.pop(key) or _set_up(array, options, open_array)):
         return None
     job, limit = kept.job, min(options.get("memory_limit", free), free)
-    context = Context(_Loader(array, limit), Messages())
+    context = Context(_Loader(array, limit), Messages(postponed=[]))
     for warning in kept.warnings:
         context.messages.warn(warning)
     if calls.bit_count() == 1:

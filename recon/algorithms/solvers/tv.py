@@ -116,14 +116,18 @@ class Tv(Solver):
         denoiser = Denoiser(
             system.pair.device, shape, system.tiling.thin_slab, strength, tuning.is_nonnegative
         )
+        # The old values of the slices that the denoiser still holds, to spare reading them again.
+        before = self._xp.empty((0, *shape[1:]), np.float32)
         for slab in system.thin_slabs:
-            noisy = volume[slab] - self._volume_step * push[slab]
+            before = self._xp.concatenate([before, volume[slab]])
+            noisy = before[slab.start - slab.stop :] - self._volume_step * push[slab]
             done, values, vectors = denoiser.add(noisy, flow[slab])
             del noisy
             if len(values):
-                sums[0, done] = _squares(values - volume[done])
+                sums[0, done] = _squares(values - before[: len(values)])
                 sums[1, done] = _squares(values)
                 volume[done], flow[done] = values, vectors
+                before = before[len(values) :]
         return to_numpy(sums)
 
     def _move_data(self, block: tuple[slice, slice]) -> tuple[float, float]:

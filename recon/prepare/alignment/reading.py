@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-import operator
 import math
+import operator
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace

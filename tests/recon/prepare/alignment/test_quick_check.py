@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import recon
-from gdsbatch.toolkit import CPU
+from gdsbatch.toolkit import CPU, choose_device
 from recon.app.simulate import Simulation
 from recon.pipeline import repeating, resolving
 from recon.prepare.alignment import symptoms
@@ -104,6 +104,19 @@ def test_fbp_in_a_loop_is_seldom_checked(monkeypatch):
     for _ in range(20):
         recon.fbp(np.zeros((25, 26), "f4"), "0.3:180.3", center=12, device="cpu")
     assert len(checks) == 5
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "cgls"])
+def test_fbp_warns_of_a_fault_though_it_judges_last(device, algorithm):
+    views = noisy(project(BALLS, HALF, SHAPE, shifts=wobble(1, COUNT, 1, 0)))
+    options = {"algorithm": algorithm, "iterations": 1 if algorithm == "cgls" else None}
+    # Calls are counted for each geometry, so every case has its own.
+    angles = HALF + 0.01 * len(algorithm) + 0.001 * len(device)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="jitter"):
+            recon.fbp(
+                choose_device(device).put(views), angles, center=35.5, device=device, **options
+            )
 
 
 def write_nxtomo(path, views, angles, **moves):
