@@ -29,7 +29,7 @@ from benchmarks import (
     transfers,
 )
 from benchmarks.common import log, results
-from benchmarks.page import write_section
+from benchmarks.page import fill_tables, plot_peers
 from gdsbatch.runtime.device import choose_device, cpu_count
 from gdsbatch.transport.gds import gds_mode
 
@@ -85,7 +85,6 @@ ON_THE_GPU: dict[str, Benchmark] = {
     "C-stop": functools.partial(sharing.stopping, "C"),
 }
 BENCHMARKS = ON_THE_CPU | ON_THE_GPU
-ONCE = {"sizes", "P-stop", "C-stop", "GPU-workers"}
 
 
 def _machine(name: str, folder: Path) -> str:
@@ -100,7 +99,7 @@ def _machine(name: str, folder: Path) -> str:
 @click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
 @click.option("--folder", type=Path, default="/tmp/gdsbatch-benchmark", help="Needs 60 GB free.")
 @click.option("--rounds", default=3, help="How often each measurement and its baseline alternate.")
-@click.option("--write", is_flag=True, help="Put the results in docs/performance.md.")
+@click.option("--write", is_flag=True, help="Put the results that it shows in docs/performance.md.")
 def main(names: tuple[str, ...], folder: Path, rounds: int, write: bool) -> None:
     os.environ["GDSBATCH_CACHE_DIR"] = str(folder / "cache")
     folder.mkdir(parents=True, exist_ok=True)
@@ -110,8 +109,8 @@ def main(names: tuple[str, ...], folder: Path, rounds: int, write: bool) -> None
         results.clear()
         BENCHMARKS[name](folder, rounds)
         if write:
-            made = "1 round" if rounds == 1 or name in ONCE else f"{rounds} rounds"
-            write_section(PAGE, name, results, f"{machine}; {made}")
+            fill_tables(PAGE, results, machine.removeprefix("NVIDIA ").partition(",")[0])
+            plot_peers(PAGE, PAGE.with_name("peers.png"))
         if write and name == "sizes":
             shutil.copy(folder / transfers.PLOT, PAGE.parent)
         if name in ON_THE_GPU:

@@ -1,4 +1,9 @@
-"""A loop of reads that each depend on the last, driven by the kernel and by the host."""
+"""A loop of reads that each depend on the last, driven by the kernel and by the host.
+
+Each walker reads 4 KiB of P from a cold disk, and that block chooses its next. On a busy host every
+core also runs a spinning process. The host issues every transfer in both forms, so they run at
+about one speed.
+"""
 
 import functools
 import os

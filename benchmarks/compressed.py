@@ -1,4 +1,11 @@
-"""P stored a frame to a chunk: decoding alone, streaming, whole jobs, and later previews."""
+"""P stored a frame to a chunk: decoding alone, streaming, whole jobs, and later previews.
+
+Gzip and LZ4 use one multiprocessor for each chunk, so their rates grow with the chunks in flight:
+32 under a 2 GiB limit, and 64 from 4 GiB. Bitshuffle's time includes the host's tables of blocks.
+The slower the disk, the nearer a stream's gain comes to the compression, since every window of rows
+must be decoded before the next is asked for. A whole job mostly waits for its writes, so it gains
+little. The floor of a gzip job includes writing the decoded scan and reading it again.
+"""
 
 import functools
 import io

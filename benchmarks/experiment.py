@@ -79,7 +79,7 @@ def _series(folder: Path, rounds: int) -> None:
     last = np.load(series, mmap_mode="r")[_COMMANDS_TIMED - 1]
     require(np.allclose(last, np.load(one), atol=1e-4 * last.max()), "a time point differs")
     commands = [alone * _TIME_POINTS / _COMMANDS_TIMED] * rounds
-    say("a series of 100", seconds=whole, times_as_fast_as_100_commands=ratios(commands, whole))
+    say("A series of 100", seconds=whole, times_as_fast_as_100_commands=ratios(commands, whole))
     for path in (scan, series, one):
         remove(path)
 
@@ -90,19 +90,22 @@ def experiment(folder: Path, rounds: int) -> None:
         waited = _after_the_last_view(scan, "run", volume)
         size = volume.stat().st_size
         say(
-            "followed P",
+            "P, after its last view",
             seconds=waited,
-            times_its_floor=waited / direct_write_seconds(folder, size),
+            times_the_floor=waited / direct_write_seconds(folder, size),
         )
         floor = _floor(volume, size // 2)
         spent = seconds(lambda: run_recon("convert", volume, "-o", other, "--dtype", "float16"))
-        say("converting P's volume", seconds=spent, times_its_floor=spent / floor)
+        say("Converting P's volume", seconds=spent, times_the_floor=spent / floor)
         remove(volume)
         remove(other)
         floor = _floor(scan, 2 * scan.stat().st_size)
         spent = seconds(lambda: run_recon("export", scan, "-o", other, "--order", "rows", *_CENTER))
-        say("exporting P", seconds=spent, times_its_floor=spent / floor)
+        say("Exporting P", seconds=spent, times_the_floor=spent / floor)
         remove(other)
-    say("a followed preview", seconds=_after_the_last_view(scan, "preview", folder / "sheet.png"))
+    say(
+        "A preview, after the last view",
+        seconds=_after_the_last_view(scan, "preview", folder / "sheet.png"),
+    )
     remove(folder / "sheet.png")
     _series(folder, rounds)

@@ -32,5 +32,4 @@ def parallel_from_fits(folder: Path, rounds: int) -> None:
         runs.run("P from 1800 FITS files", series, output, "--angles", "0:180")
         runs.run("P", runs.scan, output)
     remove(series)
-    for label in runs.figures:
-        runs.report(label, "reads", plain_P=runs.seconds("P"))
+    runs.report("P from 1800 FITS files", "reads", plain_P=runs.seconds("P"))

@@ -106,7 +106,7 @@ def _measure(name: str, rounds: int) -> None:
     other = each(theirs) if theirs else [np.nan] * rounds
     for algorithm in ("sirt", "cgls", "tv"):
         own = timed_inside(algorithm)
-        say(f"{name}, {algorithm}", seconds=own, times_as_fast_as_ASTRA=ratios(other, own))
+        say(f"{name}, `{algorithm}`", seconds=own, times_as_fast_as_ASTRA=ratios(other, own))
     if theirs and name == "I-cone":
         fresh, errors = _astra_sirt(astra, name, views, truth), [np.inf]
         while (latest := error(xp.asarray(fresh(_STEP))[:, ::-1])) < errors[-1]:
@@ -119,7 +119,7 @@ def _measure(name: str, rounds: int) -> None:
         own = [_timed(lambda: ours("tv", count)) for _ in range(rounds)]
         best = [_STEP * (len(errors) - 1) * time for time in other]
         say(
-            "I-cone, tv to SIRT's least error",
+            "I-cone, `tv` to SIRT's least error",
             seconds=own,
             times_as_fast_as_ASTRA=ratios(best, own),
             iterations=count,
@@ -155,7 +155,7 @@ def beyond_memory(folder: Path, rounds: int) -> None:
         say(
             "I-large",
             **figures,
-            times_its_floor=figures["seconds"] / floor,
+            times_the_floor=figures["seconds"] / floor,
             volumes_moved=moved / size,
         )
     remove(output)

@@ -103,7 +103,7 @@ def parallel_in_memory(folder: Path, rounds: int) -> None:
     runs, floors, one_file = Runs(workload("P", folder), CENTERS["P"]), [], []
     cases = {
         "M-job": ("out", ""),
-        "2 GiB limit": ("out", "--memory-limit 2GiB"),
+        "M-job, 2 GiB limit": ("out", "--memory-limit 2GiB"),
         "uint16": ("out", "--dtype uint16"),
         "uint8": ("out", "--dtype uint8"),
         "Zarr": ("out.zarr", ""),
@@ -128,7 +128,7 @@ def parallel_in_memory(folder: Path, rounds: int) -> None:
         one_file.append(_copy_floor(runs.scan, folder / "out", "--one"))
     for label in cases:
         floor = one_file if label == "One HDF5 file" else floors
-        runs.report(label, its_floor=floor, M_job=runs.seconds("M-job"))
+        runs.report(label, the_floor=floor, M_job=runs.seconds("M-job"))
     say("The copy floor", seconds=floors)
     say("The same, to one file", seconds=one_file)
 

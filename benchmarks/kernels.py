@@ -79,12 +79,13 @@ def p_kernel(_: Path, rounds: int) -> None:
         own, other = _alternating(run, theirs, rounds)
         say(
             f"P-kernel, `{algorithm}`",
+            seconds=own,
             ms_a_slice=[each / slices * 1e3 for each in own],
-            with_a_new_geometry=[each / slices * 1e3 for each in anew],
             times_as_fast_as_nabu=ratios(other, own),
             RMSE_against_direct=against[0],
             near_the_edge=against[1],
         )
+        say(f"P-kernel, `{algorithm}`, with new angles", seconds=anew)
 
 
 def c_kernel(_: Path, rounds: int) -> None:
@@ -122,5 +123,5 @@ def small_fbp(_: Path, rounds: int) -> None:
             run()
 
     spent = [gpu_seconds(loop) for _ in range(rounds)]
-    say("180 x 8 x 256", ms_a_call=[each / calls * 1e3 for each in spent])
+    say("A small `fbp` in a loop", seconds=[each / calls for each in spent])
     require(_difference(run(), first) < 1e-5, "a later call differs from the first")

@@ -1,4 +1,8 @@
-"""The corrections beside httomolibgpu's, and how quickly settings can be tried."""
+"""The corrections beside httomolibgpu's, and how quickly settings can be tried.
+
+The two programs' methods correspond, but are not identical. Previews are bound by Python's start
+and its set-up of each image, so they vary most between hosts.
+"""
 
 import functools
 from collections import deque

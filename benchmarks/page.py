@@ -1,33 +1,66 @@
-"""Writing results into a page, between its `<!-- NAME -->` and `<!-- end -->` lines."""
+"""Putting results into the tables of a page, and plotting its comparison with other programs.
 
-import itertools
+The page chooses what it shows. A result fills the row with its name, in the columns with its keys.
+"""
+
+import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from gdsbatch.runtime.lazy import lazy_module
+
+figures = lazy_module("matplotlib.figure")
+
+_SPEED_UP = "times as fast"
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, list):
         median, least, greatest = map(_cell, value)
         return median if least == greatest else f"{median} ({least}\N{EN DASH}{greatest})"
-    return f"{float(f'{value:.3g}'):g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return "not run" if math.isnan(value) else f"{float(f'{value:.3g}'):g}"
+    return str(value)
 
 
-def _tables(results: list[dict[str, Any]]) -> list[str]:
-    """Neighbours with the same figures share a table."""
-    tables = []
-    for (_, *keys), alike in itertools.groupby(results, tuple):
-        heads = ["Work", *(key.replace("_", " ") for key in keys)]
-        rows = [heads, ["---"] * len(heads), *(map(_cell, each.values()) for each in alike)]
-        tables.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
-    return tables
+def _rows(lines: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """The number of each line that is a row of a table, and its cells by their headings."""
+    headings: list[str] = []
+    for number, line in enumerate(lines):
+        cells = [cell.strip() for cell in line.split("|")[1:-1]]
+        if not line.startswith("|") or not headings:
+            headings = cells * line.startswith("|")
+        elif cells[0] != "---":
+            yield number, dict(zip(headings, cells, strict=True))
 
 
-def write_section(page: Path, name: str, results: list[dict[str, Any]], caption: str) -> None:
-    section = re.compile(rf"(?<=<!-- {re.escape(name)} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    parts = [*_tables(results), f"`{name}`: {caption}."]
-    body = "".join(f"\n{part}\n" for part in parts) + "\n"
-    text, found = section.subn(lambda _: body, page.read_text(), count=1)
-    if not found:
-        raise SystemExit(f"{page} has no section for {name}")
-    page.write_text(text)
+def _heading(key: str) -> str:
+    """Speed-ups share one column, whatever they are against."""
+    return re.sub(f"(?<={_SPEED_UP}) as .*", "", key.replace("_", " "))
+
+
+def fill_tables(page: Path, results: list[dict[str, Any]], card: str) -> None:
+    lines = page.read_text().split("\n")
+    by_name = {each["name"]: each | {"on": card} for each in results}
+    for number, row in list(_rows(lines)):
+        if result := by_name.get(row.get("Work")):
+            cells = {_heading(key): _cell(value) for key, value in result.items()}
+            lines[number] = f"| {' | '.join(cells.get(*each) for each in row.items())} |"
+    page.write_text("\n".join(lines))
+
+
+def plot_peers(page: Path, picture: Path) -> None:
+    """A bar for each row that has been timed against a peer."""
+    rows = [row for _, row in _rows(page.read_text().split("\n")) if "Peer" in row]
+    rows = [row for row in rows if row[_SPEED_UP][:1].isdigit()]
+    figure = figures.Figure(figsize=(8, 0.8 + 0.32 * len(rows)), layout="constrained")
+    axes, ratios = figure.subplots(), [float(row[_SPEED_UP].split()[0]) for row in rows]
+    labels = [f"{row['Work'].replace('`', '')}, against {row['Peer']}" for row in rows]
+    bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1)
+    axes.bar_label(bars, [f"{ratio:g}" for ratio in ratios], padding=3)
+    axes.set(xscale="log", xlim=(min(*ratios, 1), 3 * max(ratios)), xlabel=_SPEED_UP)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    figure.savefig(picture, dpi=110)

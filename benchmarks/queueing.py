@@ -1,4 +1,8 @@
-"""Adaptation and fair shares, on simulated storage and on the disk."""
+"""Adaptation and fair shares, on simulated storage and on the disk.
+
+A row beside a stream waits for the transfers that the storage has already been given. On tmpfs it
+waits instead for the interpreter and for a core. So the quickest reads are slowed the most.
+"""
 
 import functools
 import heapq

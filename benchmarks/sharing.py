@@ -1,4 +1,7 @@
-"""Stopping, batches and workers."""
+"""Stopping, batches and workers.
+
+A batch of small scans is bound by Python: finding centres, checking geometry, opening files.
+"""
 
 import json
 import os

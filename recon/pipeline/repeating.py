@@ -5,7 +5,7 @@ Setting those up takes several milliseconds, which is far longer than a small vo
 
 import copy
 import math
-from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,7 +23,6 @@ from recon.pipeline.resolving import resolve
 from recon.pipeline.streaming import check_volume_fits, run_in_place
 from recon.prepare.alignment.quick_check import check_views
 from recon.scans.loading import FrameLoader
-from recon.scans.stacks import Key, Stack
 from recon.settings.messages import Messages
 from recon.settings.parsing import Automatic
 
@@ -50,17 +49,6 @@ _calls: LruCache[int] = LruCache()
 _kept: LruCache[_Kept] = LruCache()
 
 
-class _Loader(FrameLoader):
-    """Reads `array` in place of the stand-in."""
-
-    def __init__(self, array: Array, limit: int) -> None:
-        super().__init__(device_of(array), "posix", limit)
-        self._array = array
-
-    def stored(self, stack: Stack, keys: Iterable[Key], limit: int) -> Generator[Array, None, None]:
-        return super().stored(stack.changed(array=self._array), keys, limit)
-
-
 def repeated(array: Array, options: Mapping[str, Any], open_array: _Open) -> Array | None:
     """The volume, if there was a call like this before. `options` are parsed, with the angles.
 
@@ -77,8 +65,8 @@ def repeated(array: Array, options: Mapping[str, Any], open_array: _Open) -> Arr
     # While it is in use, no other thread can find it.
     if not (kept := _kept.pop(key) or _set_up(array, options, open_array)):
         return None
-    job, limit = kept.job, min(options.get("memory_limit", free), free)
-    context = Context(_Loader(array, limit), Messages(postponed=[]))
+    job, limit = _with_array(kept.job, array), min(options.get("memory_limit", free), free)
+    context = Context(FrameLoader(device, "posix", limit), Messages(postponed=[]))
     for warning in kept.warnings:
         context.messages.warn(warning)
     if calls.bit_count() == 1:
@@ -91,6 +79,12 @@ def repeated(array: Array, options: Mapping[str, Any], open_array: _Open) -> Arr
         # That check waited for the device, so any stream may use the algorithm next.
         _kept.put(key, kept, limit=room, size=kept.nbytes)
     return volume
+
+
+def _with_array(job: Job, array: Array) -> Job:
+    selection = job.request.selection
+    selection = replace(selection, projections=selection.projections.changed(array=array))
+    return replace(job, request=replace(job.request, selection=selection))
 
 
 def _can_repeat(options: Mapping[str, Any]) -> bool:

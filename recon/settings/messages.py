@@ -19,7 +19,7 @@ class Messages:
     strict: bool = False
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # If this is a list, slow checks wait in it for `catch_up`, when the GPU has been given its work.
+    # If this is a list, slow checks wait in it for `catch_up`, once the GPU has its work.
     postponed: list[Iterator[str]] | None = None
 
     def note(self, message: str) -> None:
