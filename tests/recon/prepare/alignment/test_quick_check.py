@@ -111,7 +111,7 @@ def test_fbp_warns_of_a_fault_though_it_judges_last(device, algorithm):
     views = noisy(project(BALLS, HALF, SHAPE, shifts=wobble(1, COUNT, 1, 0)))
     options = {"algorithm": algorithm, "iterations": 1 if algorithm == "cgls" else None}
     # Calls are counted for each geometry, so every case has its own.
-    angles = HALF + 0.01 * len(algorithm) + 0.001 * len(device)
+    angles = HALF + 0.01 * (algorithm == "cgls") + 0.001 * len(device)
     for _ in range(2):
         with pytest.warns(UserWarning, match="jitter"):
             recon.fbp(
