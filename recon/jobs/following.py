@@ -91,7 +91,8 @@ class Follower:
             request, context = open_request(scan, options | {"quiet": True}, Messages(show=None))
             if not request.options.iterates:
                 reconstruct_in_memory(replace(request, found={}), context)
-        except (Error, OSError) as error:
+        except Exception as error:
+            # A part of a scan may fail in ways that the whole will not.
             _log.info("no slice can be made yet: %s", error)
 
     def _open(self, **more: Any) -> Scan:

@@ -120,6 +120,24 @@ def test_a_followed_file_ends_at_its_count_though_it_stays_open(
     assert relative_error(read_volume(tmp_path / "out.h5"), expected()) < 1e-5
 
 
+def test_one_slice_is_tried_while_waiting_and_its_failure_costs_nothing(
+    swmr, tmp_path, caplog, monkeypatch
+):
+    def failing(request, _):
+        tried.append((len(request.slices), len(request.selection.views)))
+        raise ZeroDivisionError
+
+    write, tried = swmr(), []
+    monkeypatch.setattr("recon.jobs.following.reconstruct_in_memory", failing)
+    with following(caplog, tmp_path / "live.h5") as (job, seen):
+        for count in (5, 40, 50):
+            write(count)
+            seen(count)
+        write(VIEWS)
+        assert relative_error(job.result().volume, expected()) < 1e-5
+    assert tried == [(1, 40)]
+
+
 def test_a_followed_scan_is_read_while_it_grows(swmr, tmp_path, caplog, monkeypatch):
     write, asked, index = swmr(), [], Stack.index
     # The check of the geometry reads a few views of its own.
