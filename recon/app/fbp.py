@@ -64,7 +64,7 @@ def _reconstruct(attenuation: Array, parsed: dict[str, Any]) -> Array:
     with home.current():
         volume = repeated(attenuation, parsed, _open)
     if volume is None:
-        volume = _reconstruct_anew(*_open(attenuation, parsed, Messages(postponed=[])), home)
+        volume = _reconstruct_anew(*_open(attenuation, parsed, Messages()), home)
     return volume[0] if attenuation.ndim == 2 else volume
 
 

@@ -55,7 +55,6 @@ def check_finished(job: Job, context: Context) -> None:
         ):
             raise InputChangedError(f"{file.path} changed after it was opened; open it again")
     log = context.damage
-    context.messages.catch_up()
     judge_views(log, job.request.selection, context.messages)
     warn_of_ring_removal(log, job.request.selection, context.messages)
     if len(slices := log.places("not finite")):

@@ -66,7 +66,7 @@ def repeated(array: Array, options: Mapping[str, Any], open_array: _Open) -> Arr
     if not (kept := _kept.pop(key) or _set_up(array, options, open_array)):
         return None
     job, limit = _with_array(kept.job, array), min(options.get("memory_limit", free), free)
-    context = Context(FrameLoader(device, "posix", limit), Messages(postponed=[]))
+    context = Context(FrameLoader(device, "posix", limit), Messages())
     for warning in kept.warnings:
         context.messages.warn(warning)
     if calls.bit_count() == 1:

@@ -168,7 +168,6 @@ class _Sweeper:
                     if number < sweep.finished:
                         self._finish(slab, outs.pop(slab), buffers)
                     advance(len(slab) / visits[slab])
-            context.messages.catch_up()
             self._preparation.collect_damage(context.damage, self._open_side)
 
     def _ready_slabs(self, sweep: Sweep) -> Iterator[range]:

@@ -1,6 +1,6 @@
 """A job's warnings and notes, and how they are shown."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +19,6 @@ class Messages:
     strict: bool = False
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # If this is a list, slow checks wait in it for `catch_up`, once the GPU has its work.
-    postponed: list[Iterator[str]] | None = None
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -33,17 +31,6 @@ class Messages:
             self.warnings.append(message)
             if self.show:
                 self.show(message)
-
-    def warn_of_first(self, faults: Iterator[str]) -> None:
-        if self.postponed is not None:
-            self.postponed.append(faults)
-        elif warning := next(faults, None):
-            self.warn(warning)
-
-    def catch_up(self) -> None:
-        while self.postponed:
-            if warning := next(self.postponed.pop(0), None):
-                self.warn(warning)
 
 
 def with_flags(facts: dict[str, Any]) -> dict[str, Any]:

@@ -29,10 +29,7 @@ _COPIES = 8
 def check_views(
     selection: ScanSelection, center: float, loader: FrameLoader, messages: Messages
 ) -> None:
-    """Warn of the first fault that a few of the views show.
-
-    They are read now, but judged when `messages` finds the time.
-    """
+    """Warn of the first fault that a few of the views show."""
     options = selection.options
     if options.vectors is not None:
         return
@@ -48,7 +45,8 @@ def check_views(
     if views := _sample(selection, probe.views, loader):
         pose = stated_pose(selection, center)
         pose = pose._replace(shifts=pose.shifts[probe.views])
-        messages.warn_of_first(faults_of(views, pose, probe, is_helix))
+        if warning := next(faults_of(views, pose, probe, is_helix), None):
+            messages.warn(warning)
 
 
 def _sample(selection: ScanSelection, chosen: np.ndarray, loader: FrameLoader) -> Views | None:

@@ -107,7 +107,7 @@ def test_fbp_in_a_loop_is_seldom_checked(monkeypatch):
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "cgls"])
-def test_fbp_warns_of_a_fault_though_it_judges_last(device, algorithm):
+def test_a_second_fbp_warns_of_a_fault_in_its_own_views(device, algorithm):
     views = noisy(project(BALLS, HALF, SHAPE, shifts=wobble(1, COUNT, 1, 0)))
     options = {"algorithm": algorithm, "iterations": 1 if algorithm == "cgls" else None}
     # Calls are counted for each geometry, so every case has its own.
