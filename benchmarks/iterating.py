@@ -21,8 +21,8 @@ from benchmarks.common import (
     require,
     run_recon,
     say,
-    seconds,
 )
+from benchmarks.kernels import gpu_seconds
 from benchmarks.peers import peer
 from benchmarks.projecting import WORKLOADS, astra_geometries
 from benchmarks.runs import _watched
@@ -34,10 +34,6 @@ _FEW, _MANY, _COUNTS = 1, 6, 2000
 # ASTRA's error is looked at after every this many iterations.
 _STEP = 20
 _LARGE = {"pixel_size": 2, "source_to_axis": 4096, "source_to_detector": 8192, "center": 511.5}
-
-
-def _timed(work: Callable[[], Any]) -> float:
-    return seconds(lambda: (work(), choose_device("cuda").xp.cuda.Device().synchronize()))
 
 
 def _phantom(shape: tuple[int, ...], xp: Any) -> Array:
@@ -88,7 +84,9 @@ def _measure(name: str, rounds: int) -> None:
     def each(run: Callable[[int], Any]) -> list[float]:
         """The difference between a long run and a short one leaves out the set-up."""
         run(_FEW)
-        spent = [_timed(lambda: run(_MANY)) - _timed(lambda: run(_FEW)) for _ in range(rounds)]
+        spent = [
+            gpu_seconds(lambda: run(_MANY)) - gpu_seconds(lambda: run(_FEW)) for _ in range(rounds)
+        ]
         return [time / (_MANY - _FEW) for time in spent]
 
     def error(volume: Array) -> float:
@@ -98,7 +96,7 @@ def _measure(name: str, rounds: int) -> None:
         """The set-up takes as long as dozens of iterations, so those are timed one by one."""
         iterate, spent = Solver.iterate, []
         with mock.patch.object(
-            Solver, "iterate", lambda s: spent.append(_timed(lambda: iterate(s)))
+            Solver, "iterate", lambda s: spent.append(gpu_seconds(lambda: iterate(s)))
         ):
             ours(algorithm, _FEW + rounds)
         return spent[_FEW:]
@@ -116,7 +114,7 @@ def _measure(name: str, rounds: int) -> None:
             (n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24) if error(ours("tv", n)) < errors[-1]), 0
         )
         require(count, f"tv does not reach the error of SIRT, {errors[-1]}")
-        own = [_timed(lambda: ours("tv", count)) for _ in range(rounds)]
+        own = [gpu_seconds(lambda: ours("tv", count)) for _ in range(rounds)]
         best = [_STEP * (len(errors) - 1) * time for time in other]
         say(
             "I-cone, `tv` to SIRT's least error",

@@ -34,7 +34,7 @@ def _split(count: int, shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 class Workspace:
-    """Room for `count` complex64 lines or planes, and unnormalised transforms of the first few."""
+    """Room for `count` complex64 lines, or on the CPU planes, and their unnormalised transforms."""
 
     @staticmethod
     def memory(device: Device, count: int, shape: tuple[int, ...]) -> int:
@@ -47,13 +47,8 @@ class Workspace:
         self._plan: Any = None
         if device.is_gpu:
             # CuPy's own transforms copy any view, so its plans are used directly.
-            if len(shape) == 1:
-                self._plan = cufft.Plan1d(shape[0], cufft.CUFFT_C2C, self._batch)
-            else:
-                packed = shape, 1, math.prod(shape)
-                self._plan = cufft.PlanNd(
-                    shape, *packed, *packed, cufft.CUFFT_C2C, self._batch, "C", len(shape), None
-                )
+            (length,) = shape
+            self._plan = cufft.Plan1d(length, cufft.CUFFT_C2C, self._batch)
 
     def transform(self, count: int, inverse: bool = False) -> None:
         if self._plan is None:
