@@ -114,19 +114,23 @@ class Follower:
                 f"now has {scan.views} others. Run the job again"
             )
         self._seen, self._expected = scan.views, scan._expected_views or self._expected
-        _log.info("following: %d of %s views", scan.views, self._expected or "an unknown number of")
         try:
             self._take(scan, is_one_file)
         except (Error, OSError) as error:
             _log.info("the job will read the views itself: %s", error)
             self._held, self._may_hold = None, False
+        _log.info("following: %d of %s views", scan.views, self._expected or "an unknown number of")
         return scan
 
     def _take(self, scan: Scan, is_one_file: bool) -> None:
         """Read all new views but the last, which may be half written."""
         stack, whole = scan._projections, max(scan.views - 1, 0)
         if is_one_file:
+            # Only earlier samples can show that the file is still the one that this layout is of.
+            was_sampled = bool(self._samples)
             self._samples.add(stack, whole)
+            if not was_sampled:
+                return
         if not (self._may_hold and self._expected and stack.layout and self._make_room(scan)):
             return
         assert self._held
@@ -139,7 +143,8 @@ class Follower:
                     self._held.add(stack.frames[frames], values)
             self._loader.device.synchronize()
         if not is_one_file:
-            self._held_files |= set(stack.files[:-1])
+            # The last file of a series holds only the last view, which was not read.
+            self._held_files |= set(stack.files[:-1] if scan._source.series else stack.files)
         self._taken = max(whole, self._taken)
 
     def _make_room(self, scan: Scan) -> bool:

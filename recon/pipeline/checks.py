@@ -48,11 +48,10 @@ def check_route(request: JobRequest, context: Context, output: Path | None) -> N
 
 def check_finished(job: Job, context: Context) -> None:
     """Fail if an input has changed or the volume is not finite, and warn of faults in the data."""
+    samples = job.request.selection.scan._source.samples
     for file in job.request.selection.files:
         # Views that are added to a scan leave those before them as they were.
-        if not (
-            file.is_unchanged() or job.request.selection.scan._samples.has_only_grown(file.path)
-        ):
+        if not (file.is_unchanged() or samples.has_only_grown(file.path)):
             raise InputChangedError(f"{file.path} changed after it was opened; open it again")
     log = context.damage
     judge_views(log, job.request.selection, context.messages)

@@ -9,6 +9,7 @@ import numpy as np
 
 from gdsbatch.toolkit import Raw, format_of, names
 from recon.scans.exported import Exported
+from recon.scans.growing import Samples
 from recon.scans.stacks import Stack
 
 
@@ -88,6 +89,8 @@ class ScanContents:
     # If it is growing: whether its files list more frames than there are, and how many views.
     lacks_frames: bool = False
     listed_views: int | None = None
+    # If it may be growing: some bytes of its views, which `open_scan` adds.
+    samples: Samples = field(default_factory=Samples)
     # What `recon export` recorded, if it wrote this scan.
     exported: Exported | None = None
 

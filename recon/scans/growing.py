@@ -34,11 +34,18 @@ def frames_so_far(stack: Stack) -> int:
 
 
 class Samples:
-    """A few bytes of frames as they were stored. They tell a file's growth from its rewriting."""
+    """A few bytes of frames as they were stored. They tell a file's growth from its rewriting.
+
+    They say nothing of the time before they were taken. So a layout can be trusted only if it was
+    read after some of them, or if its file did not change between the two.
+    """
 
     def __init__(self) -> None:
         self._bytes: dict[Path, dict[int, bytes]] = defaultdict(dict)
         self._files: dict[Path, File] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
 
     def add(self, stack: Stack, count: int) -> None:
         """Sample the first `count` frames. A chunk that may still be filling is left out."""
@@ -51,11 +58,14 @@ class Samples:
         frames = np.clip(stop - first, 0, depth)
         for n in np.flatnonzero(frames == depth if layout.filters else frames)[:_MOST_SAMPLES]:
             home, each = layout.files[file[n]], int(size[n]) // (1 if layout.filters else depth)
-            self._files.setdefault(home.path, home)
             starts = offset[n] + each * np.arange(1 if layout.filters else frames[n])
-            for start in (starts + max(each - _SAMPLE_BYTES, 0) // 2).tolist():
-                if start not in (known := self._bytes[home.path]):
-                    known[start] = _read(home.path, start, min(_SAMPLE_BYTES, each))
+            length = min(_SAMPLE_BYTES, each)
+            for start in (starts + (each - length) // 2).tolist():
+                known = self._bytes[home.path]
+                # A file that was just cut short gives no bytes, which would match any file.
+                if start not in known and (data := _read(home.path, start, length)):
+                    known[start] = data
+                    self._files.setdefault(home.path, home)
 
     def has_only_grown(self, path: Path) -> bool:
         """Whether it is the same file, no shorter, and with every sampled byte as it was."""

@@ -114,9 +114,6 @@ class Scan:
         self._expected_views = contents.listed_views or angles.expected
         if chosen.allow_incomplete:
             self._keep_views_so_far()
-        self._samples = Samples()
-        if contents.is_being_written or chosen.allow_incomplete:
-            self._samples.add(self._projections, self.views)
         self._remark_on_growth(chosen)
         self._revisions = self._reader_revisions(chosen) | angles.revisions
         self._messages.warnings += metadata_warnings(contents, chosen, self._flats, self._darks)
@@ -289,9 +286,21 @@ def open_scan(path: str | os.PathLike[str], **options: Unpack[ScanKeywords]) -> 
     parsed = parse_options(options, SCAN_GROUPS)
     dataset, *raw, is_growing = map(parsed.get, _LOCATING)
     path = user_path(path, "the scan")
-    contents = find_scan(ScanLocation(path, dataset, Raw.of(*raw), is_growing=bool(is_growing)))
-    contents.path = contents.path and contents.path.absolute()
-    return Scan(contents, **parsed)
+    location = ScanLocation(path, dataset, Raw.of(*raw), is_growing=bool(is_growing))
+    scan = _open(location, parsed, samples := Samples())
+    # If a file changed before it was sampled, its layout is read again, after those samples.
+    if samples and not all(file.is_unchanged() for file in scan._projections.files):
+        return _open(location, parsed, samples)
+    return scan
+
+
+def _open(location: ScanLocation, options: dict[str, Any], samples: Samples) -> Scan:
+    contents = find_scan(location)
+    contents.path, contents.samples = contents.path and contents.path.absolute(), samples
+    scan = Scan(contents, **options)
+    if location.is_growing or contents.is_being_written:
+        samples.add(scan._projections, scan.views)
+    return scan
 
 
 def with_options(scan: Scan | str | os.PathLike[str], options: dict[str, Any]) -> Scan:

@@ -1,12 +1,15 @@
 """Scans that are still being written, by another process or into a folder."""
 
+import itertools
 import json
 import logging
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -17,6 +20,7 @@ import gdsbatch
 import recon
 from gdsbatch import Error
 from recon.jobs.batch import watching
+from recon.scans.growing import Samples
 from recon.scans.stacks import Stack
 from tests.commands import refusal
 from tests.events import wait_until
@@ -188,6 +192,72 @@ def test_a_rewritten_file_ends_the_job(swmr, tmp_path, caplog):
         with pytest.raises(Error, match="rewritten"):
             job.result()
     assert names_in(tmp_path) == ["live.h5", "other.h5"]
+
+
+@pytest.mark.parametrize(("follow", "moment"), [(False, 1), (True, 1), (True, 2)])
+def test_a_file_rewritten_just_before_it_is_sampled_is_read_as_it_now_is(
+    swmr, tmp_path, monkeypatch, follow, moment
+):
+    """A follower samples once when it opens the file, and once for itself."""
+    write, path, add, calls = swmr(), tmp_path / "live.h5", Samples.add, itertools.count(1)
+    write(30)
+    write(0)
+    whole = write_scan(tmp_path / "other.h5", **SCAN).read_bytes()
+
+    def add_late(*arguments):
+        if next(calls) == moment:
+            path.write_bytes(whole)
+        add(*arguments)
+
+    monkeypatch.setattr(Samples, "add", add_late)
+    mode = {"follow": True, "idle": 20} if follow else {"allow_incomplete": True}
+    volume = recon.reconstruct(path, **mode, **CENTER).volume
+    assert relative_error(volume, expected()) < 1e-5
+
+
+def test_a_file_rewritten_after_it_was_opened_is_refused_with_further_options_too(swmr, tmp_path):
+    write, path = swmr(), tmp_path / "live.h5"
+    write(30)
+    write(0)
+    scan = recon.open_scan(path, allow_incomplete=True)
+    path.write_bytes(write_scan(tmp_path / "other.h5", **SCAN).read_bytes())
+    with pytest.raises(Error, match="changed after it was opened"):
+        recon.reconstruct(scan, pixel_size="2um", **CENTER)
+
+
+def _write_deep_chunks(path, views):
+    """Its only chunk is compressed and not yet full, so no sample of it would stay the same."""
+    write_scan(path, **{name: SCAN[name] for name in SCAN.keys() - {"data"}})
+    with h5py.File(path, "r+") as file:
+        shape = views.shape[1:]
+        options = {"maxshape": (None, *shape), "chunks": (64, *shape), "compression": "gzip"}
+        file.create_dataset("exchange/data", data=views, **options)
+
+
+def _write_behind_a_master(path, views):
+    """The master is written once, and the file of the views has room for them all."""
+    source, data = path.with_name("views.h5"), np.zeros_like(SCAN["data"])
+    data[: len(views)] = views
+    write_scan(source, data=data)
+    if not path.exists():
+        layout = h5py.VirtualLayout(data.shape, data.dtype)
+        layout[:] = h5py.VirtualSource(source, "exchange/data", data.shape)
+        write_scan(path, **{name: SCAN[name] for name in SCAN.keys() - {"data"}})
+        with h5py.File(path, "r+") as file:
+            file.create_virtual_dataset("exchange/data", layout)
+
+
+@pytest.mark.parametrize("write", [_write_deep_chunks, _write_behind_a_master])
+def test_views_that_were_not_sampled_are_not_kept_from_before_a_rewrite(
+    tmp_path, monkeypatch, write
+):
+    path = tmp_path / "live.h5"
+    write(path, SCAN["data"][20:])
+    steps = iter([lambda: write(path, SCAN["data"])])
+    pause = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: next(steps, list)())
+    monkeypatch.setattr("recon.jobs.following.time", pause)
+    volume = recon.reconstruct(path, follow=True, idle=20, **CENTER).volume
+    assert relative_error(volume, expected()) < 1e-5
 
 
 def test_frames_that_change_during_the_run_are_no_growth(tmp_path):
