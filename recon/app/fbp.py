@@ -6,11 +6,10 @@ from typing import Any, Unpack
 from gdsbatch import to_numpy
 from gdsbatch.toolkit import Array, Device, device_of, foreign
 from recon.app.entry_points import entry_point
-from recon.pipeline.aligning import rarely_checked
 from recon.pipeline.checks import check_finished
 from recon.pipeline.context import Context
 from recon.pipeline.in_memory import reconstruct_in_memory
-from recon.pipeline.repeating import repeated
+from recon.pipeline.repeating import rarely_checked, repeated
 from recon.pipeline.request import JobRequest, open_request
 from recon.pipeline.resolving import resolve
 from recon.pipeline.streaming import to_device_array

@@ -1,13 +1,11 @@
 """The parts of a request's geometry that come from its views: `auto`, and stated movement."""
 
-import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gdsbatch.toolkit import LruCache
 from recon.pipeline.context import Context
 from recon.pipeline.request import JobRequest
 from recon.prepare.alignment.automatic import FINDABLE, Findings, find_alignment
@@ -16,10 +14,6 @@ from recon.prepare.sense import found_sense, turned_back
 from recon.scans.selection import ScanSelection
 from recon.settings.options import Options
 from recon.settings.parsing import Automatic
-
-# How often each of the last few geometries has been used by `fbp`.
-_calls: LruCache[int] = LruCache()
-_GEOMETRIES_KEPT = 64
 
 
 def aligned(
@@ -35,7 +29,7 @@ def aligned(
         found = dict(found_sense(request.selection, context.loader, context.messages))
         selection = with_values(request.selection, found)
         found |= stated_movement(selection, context.loader, context.messages)
-    if wanted := [name for name in _automatic(request.options) if name not in found]:
+    if wanted := [name for name in automatic_options(request.options) if name not in found]:
         selection = with_values(request.selection, found)
         findings = find_alignment(selection, wanted, context.loader, context.messages)
         context.messages.note(summary_of(findings))
@@ -50,7 +44,7 @@ def aligned(
     return replace(request, found=found)
 
 
-def _automatic(options: Options) -> list[str]:
+def automatic_options(options: Options) -> list[str]:
     return [name for name in FINDABLE if isinstance(getattr(options, name), Automatic)]
 
 
@@ -82,15 +76,3 @@ def summary_of(found: Findings) -> str:
         if name in confidence:
             parts.append(f"`{name}={getattr(found, name):g}` (confidence {confidence[name]:.2f})")
     return "alignment found " + ", ".join(parts)
-
-
-def rarely_checked(request: JobRequest) -> JobRequest:
-    """For `fbp` in a loop: of calls with one geometry, only the 1st, 2nd, 4th... are checked."""
-    selection, options = request.selection, request.options
-    if _automatic(options):
-        return request
-    path = options.detector_roll, options.axis_tilt, options.pitch, selection.source
-    key = selection.projections.shape, zlib.crc32(selection.angles.tobytes()), path
-    calls = (_calls.get(key) or 0) + 1
-    _calls.put(key, calls, limit=_GEOMETRIES_KEPT)
-    return request if calls.bit_count() == 1 else replace(request, found={})

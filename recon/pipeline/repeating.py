@@ -5,6 +5,7 @@ Setting those up takes several milliseconds, which is far longer than a small vo
 
 import copy
 import math
+import zlib
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 
 from gdsbatch.toolkit import Array, LruCache, device_of
 from recon.algorithms.base import Algorithm
+from recon.pipeline.aligning import automatic_options
 from recon.pipeline.checks import check_finished
 from recon.pipeline.context import Context
 from recon.pipeline.job import Job
@@ -23,12 +25,13 @@ from recon.pipeline.resolving import resolve
 from recon.pipeline.streaming import check_volume_fits, run_in_place
 from recon.prepare.alignment.quick_check import check_views
 from recon.scans.loading import FrameLoader
+from recon.scans.selection import ScanSelection
 from recon.settings.messages import Messages
 from recon.settings.parsing import Automatic
 
 # What is kept takes at most this share of a device's free memory.
 _SHARE_KEPT = 1 / 48
-_CALLS_COUNTED = 64
+_CALLS_REMEMBERED = 64
 # The options whose text is the name of a file.
 _FILES = ("angles", "heights", "shifts", "vectors", "distortion")
 
@@ -45,21 +48,22 @@ class _Kept(NamedTuple):
     nbytes: int
 
 
-_calls: LruCache[int] = LruCache()
+# The calls that were made, and how many there have been with each geometry.
+_seen: LruCache[bool] = LruCache()
+_counts: LruCache[int] = LruCache()
 _kept: LruCache[_Kept] = LruCache()
 
 
 def repeated(array: Array, options: Mapping[str, Any], open_array: _Open) -> Array | None:
     """The volume, if there was a call like this before. `options` are parsed, with the angles.
 
-    As for any call, the values are checked. Whether they fit the geometry is checked only in the
-    2nd, 4th, 8th... call.
+    As for any call, the values are checked, and now and then whether they fit the geometry.
     """
     device = device_of(array)
     if not _can_repeat(options) or (key := _key_of(array, options)) is None:
         return None
-    calls = _calls.put(key, (_calls.get(key) or 0) + 1, limit=_CALLS_COUNTED)
-    if calls == 1:
+    if not _seen.get(key):
+        _seen.put(key, True, limit=_CALLS_REMEMBERED)
         return None
     free = device.memory_limit(None)
     # While it is in use, no other thread can find it.
@@ -69,7 +73,7 @@ def repeated(array: Array, options: Mapping[str, Any], open_array: _Open) -> Arr
     context = Context(FrameLoader(device, "posix", limit), Messages())
     for warning in kept.warnings:
         context.messages.warn(warning)
-    if calls.bit_count() == 1:
+    if _is_check_due(job.request.selection):
         check_views(job.request.selection, job.center, context.loader, context.messages)
     check_volume_fits(job, 4, free)
     volume = device.xp.empty(job.shape, np.float32)
@@ -79,6 +83,21 @@ def repeated(array: Array, options: Mapping[str, Any], open_array: _Open) -> Arr
         # That check waited for the device, so any stream may use the algorithm next.
         _kept.put(key, kept, limit=room, size=kept.nbytes)
     return volume
+
+
+def rarely_checked(request: JobRequest) -> JobRequest:
+    """The request, marked as aligned already unless it is time to check its views."""
+    if automatic_options(request.options) or _is_check_due(request.selection):
+        return request
+    return replace(request, found={})
+
+
+def _is_check_due(selection: ScanSelection) -> bool:
+    """Count a call. Of those with one geometry, the 1st, 2nd, 4th, 8th... are checked."""
+    options = selection.options
+    path = options.detector_roll, options.axis_tilt, options.pitch, selection.source
+    key = selection.projections.shape, zlib.crc32(selection.angles.tobytes()), path
+    return _counts.put(key, (_counts.get(key) or 0) + 1, limit=_CALLS_REMEMBERED).bit_count() == 1
 
 
 def _with_array(job: Job, array: Array) -> Job:

@@ -22,7 +22,7 @@ VIEWS = Simulation(ANGLES, 20, 32, 15.5, 9.5).attenuation(range(40), CPU)
 
 @pytest.fixture(autouse=True)
 def _nothing_kept(monkeypatch):
-    for name in ("_calls", "_kept"):
+    for name in ("_seen", "_counts", "_kept"):
         monkeypatch.setattr(repeating, name, LruCache())
 
 

@@ -104,6 +104,10 @@ def test_fbp_in_a_loop_is_seldom_checked(monkeypatch):
     for _ in range(20):
         recon.fbp(np.zeros((25, 26), "f4"), "0.3:180.3", center=12, device="cpu")
     assert len(checks) == 5
+    # Calls with other options are counted with them, whether or not they repeat.
+    for center in (10, 11, 11, 11, 13, 13, 14, 14, 14, 14, 14, 14):
+        recon.fbp(np.zeros((25, 26), "f4"), "0.3:180.3", center=center, device="cpu")
+    assert len(checks) == 6
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "cgls"])
