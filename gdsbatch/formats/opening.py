@@ -1,5 +1,7 @@
 """Recognising a file's format, and getting its `Layout` from that format's module."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 
 from gdsbatch.formats.flat import Raw, mrc_layout, npy_layout, raw_layout
@@ -8,6 +10,7 @@ from gdsbatch.formats.layout import Layout
 from gdsbatch.formats.names import Series, choose_series, image_format, is_series, list_files, some
 from gdsbatch.formats.series import frame_finder, series_layout
 from gdsbatch.runtime.errors import InputError
+from gdsbatch.runtime.files import File
 from gdsbatch.runtime.lazy import lazy_module
 from gdsbatch.runtime.tracebacks import warn_user
 
@@ -35,6 +38,21 @@ def format_of(path: Path, raw: Raw | None = None) -> str:
 
 def open_layout(path: Path, dataset: str | None = None, raw: Raw | None = None) -> Layout:
     """The layout of the array at `path`. Only the library for its format is imported."""
+    before = File.at(path) if os.path.isfile(path) else None
+    layout = _read_layout(path, dataset, raw)
+    if not before or before.is_unchanged():
+        return layout
+    # The header may be from before the change, so the file must not pass for unchanged later.
+    earlier = (
+        replace(file, inode=before.inode, modified=before.modified)
+        if file.path == before.path
+        else file
+        for file in layout.files
+    )
+    return replace(layout, files=tuple(earlier))
+
+
+def _read_layout(path: Path, dataset: str | None, raw: Raw | None) -> Layout:
     kind = format_of(path, raw)
     if kind == "hdf5":
         return _hdf5_layout(path, dataset)

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import Raw, html_table, user_path
+from gdsbatch.toolkit import File, Raw, html_table, user_path
 from recon.scans.angles import is_range, resolve_angles
 from recon.scans.contents import ScanContents, ScanLocation
 from recon.scans.doubts import metadata_warnings
@@ -287,11 +287,12 @@ def open_scan(path: str | os.PathLike[str], **options: Unpack[ScanKeywords]) -> 
     dataset, *raw, is_growing = map(parsed.get, _LOCATING)
     path = user_path(path, "the scan")
     location = ScanLocation(path, dataset, Raw.of(*raw), is_growing=bool(is_growing))
+    files = [File.at(path)] if os.path.isfile(path) else []
     scan = _open(location, parsed, samples := Samples())
-    # If a file changed before it was sampled, its layout is read again, after those samples.
-    if samples and not all(file.is_unchanged() for file in scan._projections.files):
-        return _open(location, parsed, samples)
-    return scan
+    files += scan._projections.files if samples else ()
+    # After a change, the angles, the layout and the samples may each be of another state of the
+    # file. A second reading comes after the change, and after those samples.
+    return scan if all(file.is_unchanged() for file in files) else _open(location, parsed, samples)
 
 
 def _open(location: ScanLocation, options: dict[str, Any], samples: Samples) -> Scan:

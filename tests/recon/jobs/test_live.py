@@ -1,5 +1,6 @@
 """Scans that are still being written, by another process or into a folder."""
 
+import importlib
 import itertools
 import json
 import logging
@@ -19,6 +20,7 @@ import tifffile
 import gdsbatch
 import recon
 from gdsbatch import Error
+from gdsbatch.toolkit import open_layout
 from recon.jobs.batch import watching
 from recon.scans.growing import Samples
 from recon.scans.stacks import Stack
@@ -223,6 +225,35 @@ def test_a_file_rewritten_after_it_was_opened_is_refused_with_further_options_to
     path.write_bytes(write_scan(tmp_path / "other.h5", **SCAN).read_bytes())
     with pytest.raises(Error, match="changed after it was opened"):
         recon.reconstruct(scan, pixel_size="2um", **CENTER)
+
+
+def replace_before(monkeypatch, step, path, other):
+    """Put the file `other` in the place of `path`, just before this function's first call."""
+    module, name = step.rsplit(".", 1)
+    function = getattr(importlib.import_module(module), name)
+
+    def replacing(*arguments):
+        if other.exists():
+            other.replace(path)
+        return function(*arguments)
+
+    monkeypatch.setattr(step, replacing)
+
+
+def test_a_file_replaced_while_it_is_opened_gives_its_views_their_own_angles(tmp_path, monkeypatch):
+    path = write_scan(tmp_path / "a.h5", **SCAN | {"theta": SCAN["theta"] + 90})
+    other = write_scan(tmp_path / "other.h5", **SCAN)
+    replace_before(monkeypatch, "recon.scans.readers.data_exchange.open_stacks", path, other)
+    assert relative_error(recon.reconstruct(path, **CENTER).volume, expected()) < 1e-5
+
+
+def test_a_file_replaced_after_its_header_is_read_counts_as_changed(tmp_path, monkeypatch):
+    np.save(path := tmp_path / "flats.npy", SCAN["data_white"])
+    np.save(other := tmp_path / "other.npy", SCAN["data_white"].astype("f4"))
+    replace_before(monkeypatch, "gdsbatch.formats.flat._contiguous", path, other)
+    stale, fresh = open_layout(path), open_layout(path)
+    assert (stale.dtype, stale.files[0].is_unchanged()) == ("u2", False)
+    assert (fresh.dtype, fresh.files[0].is_unchanged()) == ("f4", True)
 
 
 def _write_deep_chunks(path, views):
