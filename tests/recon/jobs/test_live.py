@@ -212,7 +212,7 @@ def test_a_file_rewritten_just_before_it_is_sampled_is_read_as_it_now_is(
         add(*arguments)
 
     monkeypatch.setattr(Samples, "add", add_late)
-    mode = {"follow": True, "idle": 20} if follow else {"allow_incomplete": True}
+    mode = {"follow": True, "idle": 0.1} if follow else {"allow_incomplete": True}
     volume = recon.reconstruct(path, **mode, **CENTER).volume
     assert relative_error(volume, expected()) < 1e-5
 
@@ -287,7 +287,7 @@ def test_views_that_were_not_sampled_are_not_kept_from_before_a_rewrite(
     steps = iter([lambda: write(path, SCAN["data"])])
     pause = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: next(steps, list)())
     monkeypatch.setattr("recon.jobs.following.time", pause)
-    volume = recon.reconstruct(path, follow=True, idle=20, **CENTER).volume
+    volume = recon.reconstruct(path, follow=True, idle=0.1, **CENTER).volume
     assert relative_error(volume, expected()) < 1e-5
 
 
@@ -327,13 +327,17 @@ def write_frames(folder, numbers):
 def test_a_followed_folder_never_takes_half_a_frame(tmp_path, caplog):
     folder, angles = tmp_path / "frames", tmp_path / "angles.txt"
     np.savetxt(angles, SCAN["theta"])
+    write_frames(tmp_path / "whole", [10])
     with following(caplog, folder, angles=angles) as (job, seen):
-        write_frames(folder, [*range(30), 31])
+        write_frames(folder, range(10))
         # One file has its room but not yet its values, and another is cut short.
         tifffile.imwrite(folder / "p_010.tif", 0 * SCAN["data"][0] + 1)
+        write_frames(folder, [*range(11, 30), 31])
         (folder / "p_030.tif").write_bytes((folder / "p_029.tif").read_bytes()[:400])
         seen(30)
-        write_frames(folder, [10, *range(30, VIEWS)])
+        with open(folder / "p_010.tif", "r+b") as file:
+            file.write((tmp_path / "whole" / "p_010.tif").read_bytes())
+        write_frames(folder, range(30, VIEWS))
         assert relative_error(job.result().volume, expected()) < 1e-5
 
 
