@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks import (
+    accuracy,
     alignment,
     chasing,
     cliffs,
@@ -43,6 +44,8 @@ ON_THE_CPU: dict[str, Benchmark] = {
     "CPU-workers": sharing.cpu_workers,
     "adaptation": queueing.adaptation,
     "fairness": queueing.fairness,
+    "alignment-accuracy": accuracy.alignment,
+    "tv-accuracy": accuracy.tv,
 }
 # In an order that makes each workload's file once.
 ON_THE_GPU: dict[str, Benchmark] = {
