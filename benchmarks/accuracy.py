@@ -11,7 +11,7 @@ from scipy.optimize import minimize_scalar
 import recon
 from benchmarks.common import log, require, say
 from recon.pipeline.result import Result
-from tests.path_truth import coordinates
+from tests.path_truth import volume_of
 from tests.recon.prepare.alignment.moving import cone, foam, knowable, noisy, project, wobble
 from tests.truth import relative_error
 
@@ -64,11 +64,7 @@ def _against_best_weight(seed: int, source: float, rays: int, views: int, counts
         )
 
     default = solved()
-    x, y, z = coordinates(default)
-    truth = sum(
-        value * np.clip(radius + 0.5 - np.sqrt((x - a) ** 2 + (y - b) ** 2 + (z - c) ** 2), 0, 1)
-        for a, b, c, radius, value in balls
-    )
+    truth = volume_of(default, balls)
 
     def error(power: float) -> float:
         return relative_error(solved(regularization=2**power, iterations=_CONVERGED).volume, truth)

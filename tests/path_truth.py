@@ -100,6 +100,15 @@ def coordinates(result):
     return result.origin[2] + column, result.origin[1] - row, result.origin[0] + k
 
 
+def volume_of(result, balls):
+    """The true values of a result's voxels, for balls whose edges are a voxel wide."""
+    (x, y, z), truth = coordinates(result), 0
+    for a, b, c, radius, value in balls:
+        depth = radius - np.sqrt((x - a) ** 2 + (y - b) ** 2 + (z - c) ** 2)
+        truth += value * np.clip(0.5 + depth / (result.voxel_size or 1), 0, 1)
+    return truth
+
+
 def measure(result, ball):
     """The error of a ball's place, and its core's values over the true one."""
     (x, y, z), (*middle, radius, value), volume = coordinates(result), ball, result.volume

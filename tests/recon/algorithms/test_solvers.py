@@ -15,7 +15,7 @@ from gdsbatch.runtime.device import choose_device
 from recon.algorithms.solvers.denoising import Denoiser
 from recon.algorithms.solvers.tv import Tv
 from tests.commands import refusal
-from tests.path_truth import Path, coordinates
+from tests.path_truth import Path, coordinates, volume_of
 from tests.truth import grid, half_turn, image, relative_error, sinogram
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -41,12 +41,7 @@ def solve(path, frames, algorithm, **options):
 
 
 def error_of(result, balls=BALLS):
-    x, y, z = coordinates(result)
-    truth = 0
-    for a, b, c, radius, value in balls:
-        depth = radius - np.sqrt((x - a) ** 2 + (y - b) ** 2 + (z - c) ** 2)
-        truth += value * np.clip(0.5 + depth / (result.voxel_size or 1), 0, 1)
-    return relative_error(result.volume, truth)
+    return relative_error(result.volume, volume_of(result, balls))
 
 
 def noisy(frames, level=0.01):
