@@ -22,9 +22,9 @@ def fast_length(least: int, multiple: int = 2) -> int:
     return length
 
 
-def has_work_area(shape: tuple[int, ...]) -> bool:
+def has_work_area(length: int) -> bool:
     """cuFFT transforms a line in shared memory alone, if it fits that of every card."""
-    return len(shape) > 1 or shape[0] > 4096
+    return length > 4096
 
 
 def _split(count: int, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -39,7 +39,7 @@ class Workspace:
     @staticmethod
     def memory(device: Device, count: int, shape: tuple[int, ...]) -> int:
         calls, batch = _split(count, shape)
-        return (calls + (device.is_gpu and has_work_area(shape))) * batch * math.prod(shape) * 8
+        return (calls + (device.is_gpu and has_work_area(shape[0]))) * batch * math.prod(shape) * 8
 
     def __init__(self, device: Device, count: int, shape: tuple[int, ...]) -> None:
         calls, self._batch = _split(count, shape)

@@ -39,7 +39,7 @@ class Grids:
             return Workspace.memory(device, pairs, (size, size))
         # cuFFT's work area can be as large as what one call transforms.
         together = _together(pairs, size)
-        work = (size + breadth) * has_work_area((size,))
+        work = (size + breadth) * has_work_area(size)
         return 8 * size * (round_up(pairs, together) * size + together * (breadth + work))
 
     def __init__(

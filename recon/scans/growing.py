@@ -59,9 +59,8 @@ class Samples:
         for n in np.flatnonzero(frames == depth if layout.filters else frames)[:_MOST_SAMPLES]:
             home, each = layout.files[file[n]], int(size[n]) // (1 if layout.filters else depth)
             starts = offset[n] + each * np.arange(1 if layout.filters else frames[n])
-            length = min(_SAMPLE_BYTES, each)
+            length, known = min(_SAMPLE_BYTES, each), self._bytes[home.path]
             for start in (starts + (each - length) // 2).tolist():
-                known = self._bytes[home.path]
                 # A file that was just cut short gives no bytes, which would match any file.
                 if start not in known and (data := _read(home.path, start, length)):
                     known[start] = data
