@@ -71,6 +71,8 @@ def test_export_then_run_equals_run(scan, tmp_path, device, options, name):
     again = recon.reconstruct(tmp_path / name if name else exported, device=device)
     direct = recon.reconstruct(scan, **options | precision)
     assert relative_error(again.volume, direct.volume) < 1e-4
+    if precision:
+        assert relative_error(again.volume, recon.reconstruct(scan, **options).volume) < 1e-3
     assert (again.units, again.voxel_size) == (direct.units, pytest.approx(direct.voxel_size))
 
 
