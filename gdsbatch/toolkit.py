@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from gdsbatch.write.array import WritableArray
     from gdsbatch.write.journal import Journal
     from gdsbatch.write.publishing import PendingOutput
-    from gdsbatch.write.scratch import ScratchFile
+    from gdsbatch.write.scratch import Record, ScratchFile
     from gdsbatch.write.writers import attach
     from gdsbatch.write.writers.base import MOST_STAGING, Share, least_staging
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gdsbatch import InputError
-from gdsbatch.toolkit import MIB, Device, format_size, round_up
+from gdsbatch.toolkit import MIB, Device, ScratchFile, format_size, round_up
 from recon.algorithms.projection.base import Part
 from recon.algorithms.projection.choice import choose_pair
 from recon.algorithms.solvers.system import VIEWS_TOGETHER, Tiling, parts_of, spans
@@ -168,13 +168,12 @@ class _Sizer:
         self._rows_seen = functools.cache(self._most_rows)
         self._piece = _GPU_PIECE if device.is_gpu else _CPU_PIECE
 
-        record = max(layout.stride for layout in self.layouts.values())
+        record = max(layout.record.stride for layout in self.layouts.values())
         self.staging = round_up(max(min(limit // 64, _MOST_STAGING), record))
         self.writing = (
             max(min(limit // 32, 4 * _MOST_STAGING), self._reading.least_staging) * buffered
         )
-        # Beside the scratch file's buffer, a field holds up to twice as much on its way there.
-        self._fixed = 3 * self.staging + self.writing
+        self._fixed = ScratchFile.BUFFERS * self.staging + self.writing
         self._room = int(USABLE * limit) - self._fixed
 
     def in_memory(self) -> _Fit | None:

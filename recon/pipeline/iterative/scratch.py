@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, Device, ScratchFile, round_up
+from gdsbatch.toolkit import Array, Device, Record, ScratchFile
 from recon.algorithms.solvers.base import FieldKind
 from recon.algorithms.solvers.system import VIEWS_TOGETHER, spans
+
+# Some of a field's records, as `FieldLayout.records` counts them.
+_Place = tuple[slice, slice]
 
 
 class FieldLayout(NamedTuple):
@@ -20,8 +24,9 @@ class FieldLayout(NamedTuple):
         return math.prod(self.shape) * np.dtype(self.kind.dtype).itemsize
 
     @property
-    def record(self) -> tuple[int, ...]:
-        return (VIEWS_TOGETHER, self.shape[2]) if self.kind.is_data else self.shape[1:]
+    def record(self) -> Record:
+        shape = (VIEWS_TOGETHER, self.shape[2]) if self.kind.is_data else self.shape[1:]
+        return Record(shape, self.kind.dtype)
 
     @property
     def records(self) -> tuple[int, int]:
@@ -30,12 +35,8 @@ class FieldLayout(NamedTuple):
         return (math.ceil(first / VIEWS_TOGETHER), second) if self.kind.is_data else (first, 1)
 
     @property
-    def stride(self) -> int:
-        return round_up(math.prod(self.record) * np.dtype(self.kind.dtype).itemsize)
-
-    @property
     def stored_bytes(self) -> int:
-        return math.prod(self.records) * self.stride
+        return math.prod(self.records) * self.record.stride
 
 
 class DiskField:
@@ -46,6 +47,7 @@ class DiskField:
 
     def __init__(self, file: ScratchFile, offset: int, layout: FieldLayout, device: Device) -> None:
         self._file, self._offset, self._layout, self._xp = file, offset, layout, device.xp
+        self._record = layout.record
         # The copy that holds each record, or -1 for zeros; and the copy that writes go to.
         self._copies, self._target = np.full(layout.records, -1, np.int8), 0
 
@@ -70,27 +72,20 @@ class DiskField:
         return out
 
     def read_into(self, out: Array, key: Any) -> None:
-        for place, part in self._pieces(key, out):
-            copies = self._copies[place]
-            records = self._xp.zeros((*copies.shape, *self._layout.record), out.dtype)
-            if (is_stored := copies.ravel() >= 0).all():
-                self._file.read(self._offsets(place, copies), self._as_bytes(records))
-            elif is_stored.any():
-                stored = self._as_bytes(records)[: int(is_stored.sum())].copy()
-                self._file.read(self._offsets(place, copies)[is_stored], stored)
-                self._as_bytes(records)[self._xp.asarray(is_stored)] = stored
-            for values, held in self._matched(part, records):
-                values[...] = held
+        pieces = list(self._pieces(key, out))
+        batches = (self._offsets(place) for place, _ in pieces)
+        with closing(self._file.reading(batches, self._record)) as read:
+            for records, (_, part) in zip(read, pieces, strict=True):
+                for values, held in self._matched(part, records):
+                    values[...] = held
 
     def __setitem__(self, key: Any, values: Array) -> None:
         assert values.shape == self._shape_at(key)
         for place, part in self._pieces(key, values):
-            shape = *self._copies[place].shape, *self._layout.record
-            records = self._xp.zeros(shape, self._layout.kind.dtype)
-            for given, held in self._matched(part, records):
-                held[...] = given
             self._copies[place] = self._target
-            self._file.write(self._offsets(place, self._copies[place]), self._as_bytes(records))
+            with self._file.writing(self._offsets(place), self._record) as records:
+                for given, held in self._matched(part, records):
+                    held[...] = given
 
     def _ranges(self, key: Any) -> list[range]:
         key = key if isinstance(key, tuple) else (key, slice(None))
@@ -99,9 +94,9 @@ class DiskField:
     def _shape_at(self, key: Any) -> tuple[int, ...]:
         return *map(len, self._ranges(key)), *self._layout.shape[2:]
 
-    def _pieces(self, key: Any, values: Array) -> Iterator[tuple[tuple[slice, slice], Array]]:
-        """As many records at a time as the file's buffer holds, and their part of the values."""
-        (outer, rows), most = self._ranges(key), self._file.staging // self._layout.stride
+    def _pieces(self, key: Any, values: Array) -> Iterator[tuple[_Place, Array]]:
+        """As many records at a time as a buffer of the file holds, and their part of the values."""
+        (outer, rows), most = self._ranges(key), self._file.staging // self._record.stride
         if not self._layout.kind.is_data:
             for some in spans(len(outer), most):
                 yield (_shifted(some, outer.start), slice(None)), values[some]
@@ -117,19 +112,19 @@ class DiskField:
     def _matched(self, values: Array, records: Array) -> list[tuple[Array, Array]]:
         """Views of the values, each with the view of the records that has the same shape."""
         if not self._layout.kind.is_data:
-            return [(values, records[:, 0])]
-        each = (values[n::VIEWS_TOGETHER] for n in range(VIEWS_TOGETHER))
-        return [(views, records[: len(views), :, n]) for n, views in enumerate(each)]
+            return [(values, records)]
+        # Only the scan's last group of views may be short.
+        groups = records.reshape(-1, values.shape[1], *self._record.shape).swapaxes(1, 2)
+        whole, rest = divmod(len(values), VIEWS_TOGETHER)
+        pairs = [(values[: len(values) - rest].reshape(groups[:whole].shape), groups[:whole])]
+        return [*pairs, (values[-rest:], groups[-1, :rest])] if rest else pairs
 
-    def _offsets(self, place: tuple[slice, slice], copies: np.ndarray) -> np.ndarray:
+    def _offsets(self, place: _Place) -> np.ndarray:
+        """Those of records that are zeros are negative."""
+        copies = self._copies[place].astype(np.int64)
         outer, inner = (np.arange(n)[at] for n, at in zip(self._copies.shape, place, strict=True))
-        numbers = outer[:, None] * self._copies.shape[1] + inner
-        numbers += copies.astype(np.int64) * self._copies.size
-        return self._offset + numbers.ravel() * self._layout.stride
-
-    @staticmethod
-    def _as_bytes(records: Array) -> Array:
-        return records.reshape(math.prod(records.shape[:2]), -1).view(np.uint8)
+        numbers = outer[:, None] * self._copies.shape[1] + inner + copies * self._copies.size
+        return np.where(copies < 0, -1, self._offset + numbers * self._record.stride).ravel()
 
 
 def _shifted(part: slice, by: int) -> slice:

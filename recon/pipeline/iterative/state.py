@@ -103,7 +103,7 @@ def lacking_space(folder: Path, size: int, held: Path | None) -> str | None:
 
 
 class Placement(NamedTuple):
-    """The fields that are on disk, the scratch file's folder, and the bytes of its buffer."""
+    """The fields that are on disk, the scratch file's folder, and the bytes of each buffer."""
 
     on_disk: frozenset[str]
     folder: Path
