@@ -96,10 +96,11 @@ class Solver(ABC):
 
     def begin(self) -> None:
         """Call it before the first iteration, also when continuing."""
-        total = usable = 0.0
+        total = usable = self._largest = 0.0
         for block in self._system.blocks:
             measured, weights = self._measured[block], self._weights[block]
             total += dot(measured * weights, measured)
+            self._largest = max(self._largest, float(abs(measured).max()))
             usable += int(self._xp.count_nonzero(weights))
         self._misfit_of_noise = usable * self._tuning.noise**2
         self.history.misfits[:1] = [total]

@@ -1,5 +1,6 @@
 """The equations A x = b, cut into pieces that fit in memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, round_down, round_up
+from gdsbatch.toolkit import Array, device_of, round_down, round_up
 from recon.algorithms.projection.base import Pair, Part
 
 # A block of the data begins at a multiple of this many views.
@@ -26,6 +27,28 @@ class Field(Protocol):
     def __setitem__(self, key: Any, values: Array) -> None: ...
 
     def fill(self, value: int) -> None: ...
+
+
+class Scaled:
+    """A `Field` of float32 that is stored in one of float16, for values up to about `size`.
+
+    Those from 256 times that size down to a millionth of it keep all of their 11 bits.
+    """
+
+    def __init__(self, halves: Field, size: float) -> None:
+        self._halves, self._unit = halves, 2.0 ** (math.frexp(size)[1] - 8)
+
+    def __getitem__(self, key: Any) -> Array:
+        halves = self._halves[key]
+        return device_of(halves).xp.multiply(halves, self._unit, dtype=np.float32)
+
+    def __setitem__(self, key: Any, values: Array) -> None:
+        halves = device_of(values).xp.empty(values.shape, np.float16)
+        self._halves[key] = device_of(values).xp.multiply(values, 1 / self._unit, out=halves)
+
+    def fill(self, value: int) -> None:
+        assert value == 0
+        self._halves.fill(0)
 
 
 class Tiling(NamedTuple):

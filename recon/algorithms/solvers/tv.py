@@ -22,9 +22,7 @@ from gdsbatch.toolkit import Array, lazy_module
 from recon.algorithms.fft import fast_length
 from recon.algorithms.solvers.base import (
     DATA,
-    DATA_STATE,
     MEASURED,
-    VOLUME,
     VOLUME_STATE,
     FieldKind,
     Solver,
@@ -32,6 +30,7 @@ from recon.algorithms.solvers.base import (
 )
 from recon.algorithms.solvers.denoising import Denoiser
 from recon.algorithms.solvers.spectrum import chord_gain, gram_spectrum
+from recon.algorithms.solvers.system import Scaled
 
 _scipy_fft = lazy_module("scipy.fft")
 
@@ -41,17 +40,19 @@ _DENOISING = 0.07
 _STEPS = 0.1, 30.0
 # It has settled once an iteration changes the volume by less than this fraction.
 _TOLERANCE = 1e-3
+_HALF_DATA_STATE = FieldKind(True, True, "float16")
 
 
 class Tv(Solver):
     fields: ClassVar = {
         "volume": VOLUME_STATE,
         "shadow": DATA,
-        "multiplier": DATA_STATE,
-        "push": VOLUME,
-        "error": DATA_STATE,
-        "residual": DATA_STATE,
-        # Unit vectors or shorter, for which half precision is enough.
+        # The rest are about as small as the noise, once the first iterations are over. Half
+        # precision is enough for them, and spares memory and the disk.
+        "multiplier": _HALF_DATA_STATE,
+        "push": FieldKind(False, False, "float16"),
+        "error": _HALF_DATA_STATE,
+        "residual": _HALF_DATA_STATE,
         "flow": FieldKind(False, True, "float16", 3),
         **MEASURED,
     }
@@ -69,6 +70,10 @@ class Tv(Solver):
         self._length = fast_length(2 * geometry.columns)
         self._gram = gram_spectrum(geometry, np.fft.rfftfreq(self._length))
         self._set_filter()
+        sizes = dict.fromkeys(("multiplier", "error", "residual"), self._largest)
+        sizes["push"] = self._largest / (self._volume_step * geometry.pixel * geometry.grid.voxel)
+        scaled = {name: Scaled(self._fields[name], size or 1) for name, size in sizes.items()}
+        self._fields = {**self._fields, **scaled}
         if not self.history.iterations:
             for block in self._system.blocks:
                 self._fields["residual"][block] = residual = -self._measured[block]
