@@ -6,10 +6,12 @@ from typing import Any, Unpack
 from gdsbatch import to_numpy
 from gdsbatch.toolkit import Array, Device, device_of, foreign
 from recon.app.entry_points import entry_point
+from recon.pipeline.aligning import aligned
 from recon.pipeline.checks import check_finished
 from recon.pipeline.context import Context
 from recon.pipeline.in_memory import reconstruct_in_memory
-from recon.pipeline.repeating import rarely_checked, repeated
+from recon.pipeline.progress import no_progress
+from recon.pipeline.repeating import checking, rarely_checked, repeated
 from recon.pipeline.request import JobRequest, open_request
 from recon.pipeline.resolving import resolve
 from recon.pipeline.streaming import to_device_array
@@ -82,7 +84,8 @@ def _reconstruct_anew(request: JobRequest, context: Context, home: Device) -> Ar
         with home.current():
             return home.put(volume)
     with home.current():
-        job = resolve(request, context)
-        volume = to_device_array(job, context)
+        job = resolve(aligned(request, context), context)
+        advance = checking(job, context) if request.found is None else no_progress
+        volume = to_device_array(job, context, advance)
         check_finished(job, context)
     return volume

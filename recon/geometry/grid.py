@@ -37,5 +37,5 @@ class Grid:
     def averaging_taps(self) -> np.ndarray:
         """A moving average of pixels, one voxel wide, which keeps coarse voxels from aliasing."""
         reach = math.ceil(self.voxel / 2 - 0.5 - 1e-3)
-        taps = np.clip(self.voxel / 2 + 0.5 - np.abs(np.arange(-reach, reach + 1)), 0, 1)
-        return taps / taps.sum()
+        taps = [min(self.voxel / 2 + 0.5 - abs(n), 1) for n in range(-reach, reach + 1)]
+        return np.array(taps) / sum(taps)

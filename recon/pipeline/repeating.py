@@ -19,11 +19,11 @@ from recon.pipeline.checks import check_finished
 from recon.pipeline.context import Context
 from recon.pipeline.job import Job
 from recon.pipeline.planner import Plan, plan_job
-from recon.pipeline.progress import no_progress
+from recon.pipeline.progress import Advance, no_progress
 from recon.pipeline.request import JobRequest
 from recon.pipeline.resolving import resolve
 from recon.pipeline.streaming import check_volume_fits, run_in_place
-from recon.prepare.alignment.quick_check import check_views
+from recon.prepare.alignment.quick_check import first_fault
 from recon.scans.loading import FrameLoader
 from recon.scans.selection import ScanSelection
 from recon.settings.messages import Messages
@@ -73,11 +73,10 @@ def repeated(array: Array, options: Mapping[str, Any], open_array: _Open) -> Arr
     context = Context(FrameLoader(device, "posix", limit), Messages())
     for warning in kept.warnings:
         context.messages.warn(warning)
-    if _is_check_due(job.request.selection):
-        check_views(job.request.selection, job.center, context.loader, context.messages)
+    advance = checking(job, context) if _is_check_due(job.request.selection) else no_progress
     check_volume_fits(job, 4, free)
     volume = device.xp.empty(job.shape, np.float32)
-    run_in_place(volume, job, kept.plan, context, no_progress, kept.algorithm)
+    run_in_place(volume, job, kept.plan, context, advance, kept.algorithm)
     check_finished(job, context)
     if kept.nbytes <= (room := int(_SHARE_KEPT * free)):
         # That check waited for the device, so any stream may use the algorithm next.
@@ -90,6 +89,21 @@ def rarely_checked(request: JobRequest) -> JobRequest:
     if automatic_options(request.options) or _is_check_due(request.selection):
         return request
     return replace(request, found={})
+
+
+def checking(job: Job, context: Context) -> Advance:
+    """Progress that checks the views once the last slab is queued, while the GPU is still busy."""
+    fault = first_fault(job.request.selection, job.center, context.loader, context.messages)
+    left = float(len(job.slices))
+
+    def advance(slices: float, text: str = "") -> None:
+        nonlocal left
+        # An iterative job is long, so it is checked at once.
+        if (left := left - slices) < 1e-6 or job.problem:
+            for warning in fault:
+                context.messages.warn(warning)
+
+    return advance
 
 
 def _is_check_due(selection: ScanSelection) -> bool:

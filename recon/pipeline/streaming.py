@@ -74,14 +74,14 @@ def run_in_place(
         _Sweeper(job, plan, context, *source, algorithm).run(advance, place_of)
 
 
-def to_device_array(job: Job, context: Context) -> Array:
+def to_device_array(job: Job, context: Context, advance: Advance = no_progress) -> Array:
     """The job's float32 volume on the device, ready in the order of the current stream."""
     device = context.device
     check_volume_fits(job, 4, device.memory_limit(None))
     volume = device.xp.empty(job.shape, np.float32)
     limit = device.memory_limit(job.request.options.memory_limit)
     plan = plan_job(job, context, [job.slices], buffered=False, limit=limit)
-    run_in_place(volume, job, plan, context, no_progress)
+    run_in_place(volume, job, plan, context, advance)
     return volume
 
 

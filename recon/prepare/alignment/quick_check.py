@@ -1,5 +1,6 @@
 """The check, in every run, that the views fit the geometry. symptoms.py has its tests."""
 
+import itertools
 import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
@@ -30,23 +31,31 @@ def check_views(
     selection: ScanSelection, center: float, loader: FrameLoader, messages: Messages
 ) -> None:
     """Warn of the first fault that a few of the views show."""
+    for warning in first_fault(selection, center, loader, messages):
+        messages.warn(warning)
+
+
+def first_fault(
+    selection: ScanSelection, center: float, loader: FrameLoader, messages: Messages
+) -> Iterable[str]:
+    """The views are read now. They are judged, on the host alone, as the result is iterated."""
     options = selection.options
     if options.vectors is not None:
-        return
+        return ()
     is_helix = options.heights is not None or bool(options.pitch)
     if len(selection.views) < _LEAST_VIEWS or len(selection.columns) < _LEAST_COLUMNS:
-        return
+        return ()
     probe = symptoms.probe_of(selection.angles)
     turns = (np.ptp(probe.turned) + probe.step) / (2 * np.pi)
     if turns > 1.9 and not is_helix:
         messages.note(
             f"the views span {turns:.3g} turns, which are averaged; for a helix, give `pitch=`"
         )
-    if views := _sample(selection, probe.views, loader):
-        pose = stated_pose(selection, center)
-        pose = pose._replace(shifts=pose.shifts[probe.views])
-        if warning := next(faults_of(views, pose, probe, is_helix), None):
-            messages.warn(warning)
+    if not (views := _sample(selection, probe.views, loader)):
+        return ()
+    pose = stated_pose(selection, center)
+    pose = pose._replace(shifts=pose.shifts[probe.views])
+    return itertools.islice(faults_of(views, pose, probe, is_helix), 1)
 
 
 def _sample(selection: ScanSelection, chosen: np.ndarray, loader: FrameLoader) -> Views | None:

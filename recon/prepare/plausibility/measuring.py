@@ -20,6 +20,8 @@ from recon.scans.selection import ScanSelection
 
 # About this many views are profiled, the same ones however the job is cut.
 _PROFILED = 16
+# Joining arrays on the GPU takes as long as fetching this many.
+_FETCHED_APART = 4
 
 # Arrays of (views, rows, ...), by those views and rows.
 _Pieces = dict[tuple[range, range], Array]
@@ -97,16 +99,15 @@ class Measurements:
             log.note(kind, rows, numbers)
 
     def _fetch(self, *groups: dict) -> tuple[dict, ...]:
-        """The same dictionaries of 32-bit arrays, on the host, by one copy."""
+        """The same dictionaries of 32-bit arrays, on the host."""
         if not self._device.is_gpu:
             return groups
         arrays = [array for group in groups for array in group.values()]
-        if len(arrays) == 1:
-            parts = iter([to_numpy(arrays[0])])
-        else:
-            words = [array.ravel().view(np.int32) for array in arrays]
-            joined = to_numpy(self._device.xp.concatenate(words))
-            parts = iter(np.split(joined, np.cumsum([len(each) for each in words])))
+        if len(arrays) <= _FETCHED_APART:
+            return tuple({key: array.get() for key, array in each.items()} for each in groups)
+        words = [array.ravel().view(np.int32) for array in arrays]
+        joined = to_numpy(self._device.xp.concatenate(words))
+        parts = iter(np.split(joined, np.cumsum([len(each) for each in words])))
         return tuple(
             {key: next(parts).view(array.dtype).reshape(array.shape) for key, array in each.items()}
             for each in groups
@@ -153,10 +154,10 @@ def _overlap(first: range, second: range) -> range:
 
 def _assembled(pieces: _Pieces) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The pieces' views and rows, one array of them all, and a mask of where that is filled."""
-    views, rows = (_union(ranges) for ranges in zip(*pieces, strict=True))
-    first = next(iter(pieces.values()))
+    key, first = next(iter(pieces.items()))
     if len(pieces) == 1:
-        return views, rows, first, np.ones(first.shape[:2], bool)
+        return np.array(key[0]), np.array(key[1]), first, np.ones(first.shape[:2], bool)
+    views, rows = (_union(ranges) for ranges in zip(*pieces, strict=True))
     whole = np.zeros((len(views), len(rows), *first.shape[2:]), first.dtype)
     is_seen = np.zeros(whole.shape[:2], bool)
     for (own_views, own_rows), piece in pieces.items():

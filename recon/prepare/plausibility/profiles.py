@@ -1,5 +1,6 @@
 """The shape of the attenuation across the detector, in a few numbers for a few rows."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +67,7 @@ def profiled_bands(rows: int) -> list[range]:
     return [range(at - at % BAND, min(at - at % BAND + BAND, rows)) for at in middles]
 
 
+@functools.cache
 def spans_of(columns: int) -> np.ndarray:
     """The start and stop of the left edge, of bins across the row, and of the right edge."""
     bins, edge = min(max(columns, 3), _BINS), max(columns // 128, 1)
@@ -94,23 +96,22 @@ def note_profiles(
     log: DamageLog, rows: np.ndarray, means: np.ndarray, is_seen: np.ndarray, open_side: int | None
 ) -> None:
     """Note each row's `Profile`, from `span_means` of the (view, row) pairs that `is_seen`."""
-    bins = means[:, :, 1:-1]
+    bins, seen = means[:, :, 1:-1], is_seen.sum(axis=0)
+    # The first line is all views together. A sample's few edges add little to the median bend.
+    lines = np.concatenate([bins.sum(axis=0, keepdims=True), bins])
+    slopes = lines[:, :, 1:] - lines[:, :, :-1]
+    bends = abs(slopes[:, :, 1:] - slopes[:, :, :-1])
+    bends.sort()
+    roughness = bends[:, :, bends.shape[2] // 2]
+    sums = means.sum(axis=0, dtype=float).T
     # The second bin is clear of the edge's own columns.
-    of_lines = [means[:, :, n] for n in (0, -1, 2, -3)]
-    of_lines += [bins.mean(axis=2), bins.max(axis=2), bins.min(axis=2), _roughness(bins)]
-    averages = np.sum(of_lines, axis=1, dtype=float) / is_seen.sum(axis=0)
-    closed = [side for side in (0, 1) if side != open_side]
-    edges, inside = averages[:2][closed], averages[2:4][closed]
-    values = edges[0], edges[-1], (inside - edges).mean(axis=0), *averages[4:]
-    lasting = _roughness(bins.sum(axis=0)) / is_seen.sum(axis=0)
+    sides = (sums[0], sums[2]), (sums[-1], sums[-3])
+    (left, left_inside), (right, right_inside) = sides[open_side == 0], sides[open_side != 1]
+    slope = (left_inside - left + right_inside - right) / 2
+    of_bins = bins.max(axis=2), bins.min(axis=2), roughness[1:]
+    totals = left, right, slope, sums[1:-1].mean(axis=0), *np.sum(of_bins, 1, float), roughness[0]
     places = rows * _NOTED + np.arange(_NOTED)[:, None]
-    log.measure("profiles", places.ravel(), np.round([*values, lasting], 5).ravel())
-
-
-def _roughness(bins: np.ndarray) -> np.ndarray:
-    """The median bend from bin to bin, to which a sample's few edges add little."""
-    bends = np.sort(np.abs(np.diff(bins, 2)))
-    return bends[..., bends.shape[-1] // 2]
+    log.measure("profiles", places.ravel(), (np.array(totals) / seen).round(5).ravel())
 
 
 def band_profiles(log: DamageLog, rows: int) -> list[Profile]:

@@ -31,11 +31,11 @@ def judge_views(log: DamageLog, selection: ScanSelection, messages: Messages) ->
     if log.total("wrapped"):
         messages.note(WRAPPED)
     dim = dim_views(log, selection)
-    if len(blank := np.union1d(log.places("blank views"), dim)):
+    if blank := sorted({*log.places("blank views"), *dim}):
         harm = "which falsifies the image; leave them out with `views=`"
         harm = "and are given no weight" if selection.options.iterates else harm
         messages.warn(
-            f"{len(blank)} views ({listed(blank)}) are blank, wholly or in some rows, as when the "
+            f"{len(blank)} views ({listed(np.array(blank))}) are blank, wholly or in some rows, as when the "
             f"shutter is closed, {harm}"
         )
     # Views that hold only noise also have bad pixels and dense edges, which need no more words.
@@ -71,8 +71,8 @@ def _judge_rows(log: DamageLog, selection: ScanSelection, messages: Messages) ->
 def dim_views(log: DamageLog, selection: ScanSelection) -> np.ndarray:
     """The views in which even the brightest row is dark, and became so abruptly."""
     views, light = log.places("light"), log.amounts("light")
-    if not len(views):
-        return views
+    if not len(views) or light.min() >= _DIM * light.max():
+        return views[:0]
     by_angle = np.argsort(selection.angles[selection.views.searchsorted(views)], kind="stable")
     views, light = views[by_angle], light[by_angle]
     usual = np.sort(light)[int(0.95 * len(light))]

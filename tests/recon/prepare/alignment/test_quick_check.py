@@ -9,8 +9,7 @@ import pytest
 import recon
 from gdsbatch.toolkit import CPU, choose_device
 from recon.app.simulate import Simulation
-from recon.pipeline import repeating, resolving
-from recon.prepare.alignment import symptoms
+from recon.prepare.alignment import quick_check, symptoms
 from recon.scans.loading import FrameLoader
 from tests.commands import refusal
 from tests.recon.prepare.alignment.moving import cone, foam, noisy, project, wobble
@@ -99,8 +98,7 @@ def test_it_reads_a_band_of_a_few_views(monkeypatch):
 
 def test_fbp_in_a_loop_is_seldom_checked(monkeypatch):
     checks = []
-    for module in (resolving, repeating):
-        monkeypatch.setattr(module, "check_views", lambda *arguments: checks.append(arguments))
+    monkeypatch.setattr(quick_check, "_sample", lambda *arguments: checks.append(arguments))
     for _ in range(20):
         recon.fbp(np.zeros((25, 26), "f4"), "0.3:180.3", center=12, device="cpu")
     assert len(checks) == 5
