@@ -41,6 +41,9 @@ class Kernel:
     It is compiled at its first launch. Any other keywords are macros to compile it with.
     """
 
+    # The bytes of shared memory that every card from a T4 on has for a thread block.
+    MOST_SHARED = 64 << 10
+
     def __init__(self, beside: str, file: str, name: str, **macros: int) -> None:
         self.path, self.name = Path(beside).with_name(file), name
         self._options = (*NVRTC_OPTIONS, *(f"-D{key}={value}" for key, value in macros.items()))
@@ -86,6 +89,7 @@ class Kernel:
         self, grid: tuple[int, ...], threads: tuple[int, ...], /, shared: int = 0, **arguments: Any
     ) -> None:
         """Run it on the current stream, with `shared` bytes of dynamic shared memory."""
+        assert shared <= self.MOST_SHARED
         function = self._function
         # The limit is only ever raised, since another thread may be about to launch with more.
         if shared and shared > function.max_dynamic_shared_size_bytes:

@@ -33,8 +33,8 @@ _MAKE_TEXELS = Kernel(__file__, "cone_fast.cu", "make_texels")
 _cpu = lazy_module("recon.algorithms.cone_cpu")
 
 _TILE_DEPTH, _TILE_SIDE = 32, 16
-# What cone_fast.cu keeps in shared memory for each view, and what every card has room for.
-_VIEW_BYTES, _SHARE_BYTES, _SHARED_BYTES = 64, 80, 65_000
+# What cone_fast.cu keeps in shared memory for each view, and beside that for a helix.
+_VIEW_BYTES, _SHARE_BYTES = 64, 80
 # Voxels larger than this many pixels cast footprints that are too large for the usual tiles.
 _COARSE = 1.5
 # The voxel updates in one call of the CPU's kernel: a small part of a second.
@@ -219,7 +219,7 @@ class FastCone(Cone):
         return _TILTED if self.geometry.path.is_parallel and self.geometry.orbit.tilt else _USUAL
 
     def _most_views(self, sizes: Sizes) -> int:
-        fitting = (_SHARED_BYTES - self._tiles.stage_bytes) // _VIEW_BYTES
+        fitting = (Kernel.MOST_SHARED - self._tiles.stage_bytes) // _VIEW_BYTES
         return min(super()._most_views(sizes), fitting)
 
     @property

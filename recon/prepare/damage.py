@@ -8,6 +8,7 @@ import numpy as np
 # For each kind of finding, an amount for each row, view or slice that has any. Journals store the
 # kinds' names, so those must not change.
 Tallies = Mapping[str, Mapping[str, float]]
+_NOTHING = np.empty(0)
 
 
 class DamageLog:
@@ -22,13 +23,13 @@ class DamageLog:
 
     def note(self, kind: str, places: Iterable[int], numbers: np.ndarray) -> None:
         """Keep those of the numbers that are not zero."""
-        if len(found := np.flatnonzero(numbers)):
+        if len(found := numbers.nonzero()[0]):
             self.measure(kind, np.asarray(places)[found], numbers[found])
 
     def measure(self, kind: str, places: np.ndarray, numbers: np.ndarray) -> None:
         """Keep all of the numbers."""
         with self._lock:
-            own, needed = self._amounts.get(kind, np.empty(0)), places.max(initial=-1) + 1
+            own, needed = self._amounts.get(kind, _NOTHING), places.max(initial=-1) + 1
             if needed > len(own):
                 # Room to spare keeps the copying in proportion to the job.
                 own = np.concatenate([own, np.full(2 * needed - len(own), np.nan)])
@@ -47,26 +48,23 @@ class DamageLog:
     def tallies(self) -> Tallies:
         with self._lock:
             for kind in self._amounts.keys() - self._tallies.keys():
-                places, amounts = (each.tolist() for each in self._noted(kind))
+                places, amounts = self.places(kind).tolist(), self.amounts(kind).tolist()
                 self._tallies[kind] = dict(zip(map(str, places), amounts, strict=True))
             return {kind: self._tallies[kind] for kind in self._amounts}
 
     def places(self, kind: str) -> np.ndarray:
-        return self._noted(kind)[0]
+        with self._lock:
+            return np.isfinite(self._amounts.get(kind, _NOTHING)).nonzero()[0]
 
     def amounts(self, kind: str) -> np.ndarray:
         """The amount at each of the `places`."""
-        return self._noted(kind)[1]
+        with self._lock:
+            if (own := self._amounts.get(kind)) is None:
+                return np.empty(0, int)
+            amounts = own[np.isfinite(own)]
+        # Counts are shown and stored as whole numbers.
+        is_whole = (amounts == np.rint(amounts)).all() and (abs(amounts) <= 2**53).all()
+        return amounts.astype(int) if is_whole else amounts
 
     def total(self, kind: str) -> float:
         return self.amounts(kind).sum().item() if kind in self._amounts else 0
-
-    def _noted(self, kind: str) -> tuple[np.ndarray, np.ndarray]:
-        with self._lock:
-            if (own := self._amounts.get(kind)) is None:
-                return np.empty(0, int), np.empty(0, int)
-            places = np.flatnonzero(np.isfinite(own))
-            amounts = own[places]
-        # Counts are shown and stored as whole numbers.
-        is_whole = (amounts == np.rint(amounts)).all() and (abs(amounts) <= 2**53).all()
-        return places, amounts.astype(int) if is_whole else amounts

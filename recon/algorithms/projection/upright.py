@@ -19,8 +19,6 @@ _TRANSPOSE = Kernel(__file__, "transpose.cu", "transpose")
 
 # As in upright.cu.
 _SIDE, _BACK_SIDE, _DEPTH, _GAP, _WARPS = 16, 8, 128, 16, 24
-# Every card has this much shared memory for a thread block.
-_SHARED_BYTES = 64 << 10
 # With fewer rows most of a warp would be idle.
 _FEWEST_ROWS = 16
 # Two planes share a footprint along z where that moves neither by more than this, in voxels.
@@ -89,7 +87,7 @@ class UprightPair(FootprintPair):
         (voxels, of_slab), (lines, of_block) = self._zero_voxels(part), self._zero_lines(part)
         _transpose(slab.swapaxes(0, 1), of_slab)
         warps, (height, breadth, pitch) = (
-            min(_SHARED_BYTES // self._warp_bytes, _WARPS),
+            min(Kernel.MOST_SHARED // self._warp_bytes, _WARPS),
             voxels.shape,
         )
         self._forward.launch(

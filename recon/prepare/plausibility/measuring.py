@@ -9,13 +9,7 @@ from gdsbatch import to_numpy
 from gdsbatch.toolkit import Array, Device
 from recon.prepare.corrections.repair import AT_TOP, LIGHT, SEEN, WRAPPED, FlatField, normalise
 from recon.prepare.damage import DamageLog
-from recon.prepare.plausibility.profiles import (
-    BAND,
-    note_profiles,
-    profiled_bands,
-    span_means,
-    spans_of,
-)
+from recon.prepare.plausibility.profiles import BAND, note_profiles, profiled_bands, span_means
 from recon.scans.selection import ScanSelection
 
 # About this many views are profiled, the same ones however the job is cut.
@@ -34,7 +28,6 @@ class Measurements:
         self._selection, self._device = selection, device
         self._step = max(len(selection.views) // _PROFILED, 1)
         self._bands = profiled_bands(selection.binned_shape[0])
-        self._spans = device.put(spans_of(selection.binned_shape[1]))
         # For each row of the file, the pixels that have had a warning about their flat.
         self._unusable = np.zeros(selection.scan.rows, int)
         # These two are as for `normalise`.
@@ -71,7 +64,7 @@ class Measurements:
             if own := _overlap(band, rows):
                 from_first = block[profiled.start * self._step - views.start :]
                 in_block = range(own.start - rows.start, own.stop - rows.start)
-                means = span_means(from_first, self._step, in_block, self._spans)
+                means = span_means(from_first, self._step, in_block)
                 self._profiles[profiled, own] = means
 
     def add_by_row(self, kind: str, rows: range, numbers: Array) -> None:

@@ -1,6 +1,5 @@
 """The shape of the attenuation across the detector, in a few numbers for a few rows."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -67,29 +66,25 @@ def profiled_bands(rows: int) -> list[range]:
     return [range(at - at % BAND, min(at - at % BAND + BAND, rows)) for at in middles]
 
 
-@functools.cache
-def spans_of(columns: int) -> np.ndarray:
-    """The start and stop of the left edge, of bins across the row, and of the right edge."""
-    bins, edge = min(max(columns, 3), _BINS), max(columns // 128, 1)
-    starts = np.arange(bins + 1) * columns // bins
-    inner = np.stack([starts[:-1], np.maximum(starts[1:], starts[:-1] + 1)], axis=1)
-    return np.array([(0, edge), *inner, (columns - edge, columns)], np.int32)
-
-
-def span_means(block: Array, step: int, rows: range, spans: Array) -> Array:
-    """The mean of each span, in these rows of every `step`th view: (those views, rows, spans)."""
-    device, sample = device_of(block), block[::step, rows.start : rows.stop]
+def span_means(block: Array, step: int, rows: range) -> Array:
+    """In these rows of every `step`th view, the means of the left edge, of bins across the row,
+    and of the right edge: (those views, rows, spans).
+    """
+    device, sample, width = device_of(block), block[::step, rows.start : rows.stop], block.shape[2]
+    bins, edge = min(max(width, 3), _BINS), max(width // 128, 1)
     if device.is_gpu:
-        means = device.xp.empty((len(sample), len(rows), len(spans)), np.float32)
+        means = device.xp.empty((len(sample), len(rows), bins + 2), np.float32)
         _SPAN_MEANS.launch(
-            (len(sample) * len(rows),), (len(spans),), block=device.xp.ascontiguousarray(block),
-            spans=spans, means=means, rows=block.shape[1], width=block.shape[2], step=step,
-            first=rows.start, count=len(rows),
+            (len(sample) * len(rows),), (bins + 2,), block=device.xp.ascontiguousarray(block),
+            means=means, rows=block.shape[1], width=width, edge=edge, step=step, first=rows.start,
+            count=len(rows),
         )  # fmt: skip
         return means
-    edges = [sample[:, :, start:stop].sum(axis=2, keepdims=True) for start, stop in spans[[0, -1]]]
-    sums = np.concatenate([edges[0], np.add.reduceat(sample, spans[1:-1, 0], axis=2), edges[1]], 2)
-    return sums / (spans[:, 1] - spans[:, 0]).astype(np.float32)
+    starts = np.arange(bins + 1) * width // bins
+    sums = np.add.reduceat(sample, starts[:-1], axis=2)
+    left, right = (part.sum(2, keepdims=True) for part in (sample[..., :edge], sample[..., -edge:]))
+    lengths = np.array([edge, *np.maximum(np.diff(starts), 1), edge], np.float32)
+    return np.concatenate([left, sums, right], axis=2) / lengths
 
 
 def note_profiles(

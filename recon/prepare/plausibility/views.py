@@ -35,8 +35,8 @@ def judge_views(log: DamageLog, selection: ScanSelection, messages: Messages) ->
         harm = "which falsifies the image; leave them out with `views=`"
         harm = "and are given no weight" if selection.options.iterates else harm
         messages.warn(
-            f"{len(blank)} views ({listed(np.array(blank))}) are blank, wholly or in some rows, as when the "
-            f"shutter is closed, {harm}"
+            f"{len(blank)} views ({listed(np.array(blank))}) are blank, wholly or in some rows, as "
+            f"when the shutter is closed, {harm}"
         )
     # Views that hold only noise also have bad pixels and dense edges, which need no more words.
     if len(dim):
