@@ -31,6 +31,9 @@ def _cases(size: int) -> list[Case]:
         Case("Voxels of half the size", {}, {"voxel_size": 0.5, "size": size}),
         Case("Voxels of 1.5 times the size", {}, {"voxel_size": 1.5}),
         Case("Voxels of twice the size", {}, {"voxel_size": 2}),
+        Case(
+            "Voxels of twice the size, in the plain field", {}, {"voxel_size": 2, "size": size // 2}
+        ),
         Case("A roll of 2 degrees", {"detector_roll": 2}, {}),
         Case("An offset detector", {"center": size / 8}, {"size": size}),
         Case("A short scan", {}, {}, degrees=200),

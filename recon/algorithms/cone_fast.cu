@@ -311,7 +311,8 @@ __device__ __forceinline__ void sum_views(
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) back_project(
+// A flat tile has fewer sums, which leaves registers for a third thread block.
+extern "C" __global__ void __launch_bounds__(THREADS, DEPTH < 32 ? 3 : 2) back_project(
     const uint2* __restrict__ texels, float* __restrict__ volume, const float4* __restrict__ matrices,
     const float* largest, long long view_count, long long first, long long texel_rows, long long texel_pitch,
     long long x0, long long y0, long long z0, long long breadth, long long height, long long depth) {
