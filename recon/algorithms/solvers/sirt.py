@@ -1,10 +1,16 @@
 """SIRT: x += C A' R (b - A x), where R and C divide by the sums of A's rows and columns."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from gdsbatch.toolkit import Array
+import numpy as np
+
+from gdsbatch.toolkit import Array, Kernel, blocks_for, device_of
 from recon.algorithms.solvers.base import DATA, MEASURED, VOLUME, VOLUME_STATE, Solver, dot
 
+_MOVE_VOLUME = Kernel(__file__, "sirt.cu", "move_volume")
+_WEIGH_RESIDUALS = Kernel(__file__, "sirt.cu", "weigh_residuals")
+
+_THREADS = 256
 _LEAST_GAIN = 0.002
 
 
@@ -51,16 +57,44 @@ class Sirt(Solver):
             self._system.project(self._volume, self._residual)
         misfit = 0.0
         for block in self._system.blocks:
-            residual = self._measured[block] - self._residual[block]
-            misfit += dot(residual * self._weights[block], residual)
-            self._residual[block] = residual * self._ray_shares[block]
-        return misfit
+            fields = self._residual, self._measured, self._weights, self._ray_shares
+            shadow, *others = (self._xp.ascontiguousarray(field[block]) for field in fields)
+            misfit += _weigh_residuals(shadow, *others)
+            self._residual[block] = shadow
+        return float(misfit)
 
     def _step(self) -> float:
         self._system.back_project(self._residual, self._update)
+        lowest = 0.0 if self._tuning.is_nonnegative else -np.inf
         for slab in self._system.thin_slabs:
-            values = self._volume[slab] + self._update[slab] * self._voxel_shares[slab]
-            self._volume[slab] = values.clip(min=0) if self._tuning.is_nonnegative else values
+            values = self._volume[slab]
+            _move_volume(values, self._update[slab], self._voxel_shares[slab], lowest)
+            self._volume[slab] = values
         misfit = self._find_residual()
         self.history.has_settled = self._has_fitted(misfit, _LEAST_GAIN)
         return misfit
+
+
+def _move_volume(volume: Array, update: Array, shares: Array, lowest: float) -> None:
+    if device_of(volume).is_gpu:
+        _MOVE_VOLUME.launch(
+            (blocks_for(volume.size, _THREADS),), (_THREADS,), volume=volume, update=update,
+            shares=shares, count=volume.size, lowest=lowest,
+        )  # fmt: skip
+    else:
+        np.maximum(volume + update * shares, lowest, out=volume)
+
+
+def _weigh_residuals(shadow: Array, measured: Array, weights: Array, shares: Array) -> Any:
+    """Turn A x into R (b - A x), and return the misfit. A GPU's is not waited for."""
+    if (device := device_of(shadow)).is_gpu:
+        misfits = device.xp.empty(shadow.shape[:2], np.float64)
+        _WEIGH_RESIDUALS.launch(
+            (blocks_for(32 * misfits.size, _THREADS),), (_THREADS,), shadow=shadow,
+            measured=measured, weights=weights, shares=shares, misfits=misfits, lines=misfits.size,
+            columns=shadow.shape[2],
+        )  # fmt: skip
+        return misfits.sum()
+    residual = measured - shadow
+    np.multiply(residual, shares, out=shadow)
+    return dot(residual * weights, residual)

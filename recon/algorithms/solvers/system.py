@@ -136,8 +136,11 @@ class System:
     def back_project(self, data: Field, out: Field) -> None:
         """out = A' data."""
         xp, shape = self.pair.device.xp, self.pair.geometry.grid.slice_shape
+        is_held = isinstance(out, xp.ndarray)
         for slab, parts in self._each_slab():
-            total = (xp.empty if parts else xp.zeros)((slab.stop - slab.start, *shape), np.float32)
+            total = out[slab] if is_held else xp.empty((slab.stop - slab.start, *shape), np.float32)
+            if not parts:
+                total.fill(0)
             more = xp.empty_like(total) if len(parts) > 1 else None
             for part in parts:
                 is_first = part is parts[0]
