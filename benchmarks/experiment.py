@@ -58,6 +58,17 @@ def _after_the_last_view(scan: Path, command: str, output: Path) -> float:
     return waited
 
 
+def _preview(folder: Path, rounds: int) -> None:
+    scan, sheet, waits = workload("P", folder), folder / "sheet.png", []
+    # This compiles the kernels.
+    run_recon("preview", scan, "-o", sheet, *_CENTER)
+    for _ in range(rounds):
+        remove(sheet)
+        waits.append(_after_the_last_view(scan, "preview", sheet))
+    remove(sheet)
+    say("A preview, after the last view", seconds=waits)
+
+
 def _series(folder: Path, rounds: int) -> None:
     scan, series, one = folder / "series.h5", folder / "series.npy", folder / "one.npy"
     shape = {
@@ -103,9 +114,5 @@ def experiment(folder: Path, rounds: int) -> None:
         spent = seconds(lambda: run_recon("export", scan, "-o", other, "--order", "rows", *_CENTER))
         say("Exporting P", seconds=spent, times_the_floor=spent / floor)
         remove(other)
-    say(
-        "A preview, after the last view",
-        seconds=_after_the_last_view(scan, "preview", folder / "sheet.png"),
-    )
-    remove(folder / "sheet.png")
+    _preview(folder, rounds)
     _series(folder, rounds)

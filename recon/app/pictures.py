@@ -121,6 +121,12 @@ def contact_sheet(
     return as_png(sheet)
 
 
+def sheet_of_one(image: Array) -> bytes:
+    """A contact sheet with no words."""
+    layout = SheetLayout.for_images(1)
+    return contact_sheet([tile_of(image, "", busiest_place(image), layout)], layout, "", "")
+
+
 def _fitted(text: str, font: Any, width: int) -> str:
     """One line, cut at its start if it is too long: the ends of paths are what tell them apart."""
     text = " ".join(text.split())[-width // 4 :]

@@ -83,7 +83,8 @@ def make_preview(
         options, window = dict(options), options.get("output_range")
         options.pop("output_range", None)
         if options.pop("follow", False):
-            scan = Follower(scan, options | {"follow": True}, may_hold=False).wait(messages)
+            follower = Follower(scan, options | {"follow": True}, False, pictures.sheet_of_one)
+            scan = follower.wait(messages)
             options.pop("idle", None)
         for each in sweeps:
             options = each.added_to(options)

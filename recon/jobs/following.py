@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gdsbatch import Error, InputError, StorageError
-from gdsbatch.toolkit import File, choose_device, user_path
+from gdsbatch.toolkit import Array, File, choose_device, user_path
 from recon.jobs.wholeness import signature_of, why_partial
 from recon.pipeline.context import Context
 from recon.pipeline.in_memory import reconstruct_in_memory
@@ -40,15 +40,24 @@ _LEAST_TO_REHEARSE = 32
 
 
 class Follower:
-    """`wait` gives the scan once it has ended, and `serve` hands a job the views that are read."""
+    """`wait` gives the scan once it has ended, and `serve` hands a job the views that are read.
 
-    def __init__(self, scan: Any, options: Mapping[str, Any], may_hold: bool) -> None:
+    `try_out` is given a slice of the first views, to load whatever the caller will need for one.
+    """
+
+    def __init__(
+        self,
+        scan: Any,
+        options: Mapping[str, Any],
+        may_hold: bool,
+        try_out: Callable[[Array], object] = lambda _: None,
+    ) -> None:
         if isinstance(scan, Scan) and scan._source.path:
             scan, options = scan._source.path, overridden(scan._given, options)
         if not isinstance(scan, str | os.PathLike):
             raise InputError("`follow=True` needs the path of a scan")
         self._path, self._options = user_path(scan, "the scan"), dict(options)
-        self._idle = options.get("idle") or IDLE_SECONDS
+        self._try_out, self._idle = try_out, options.get("idle") or IDLE_SECONDS
         self._may_hold = may_hold and not any(options.get(name) for name in _NOT_HELD)
         self._may_rehearse = not (options.get("workers") or options.get("scheduler"))
         self._loader: FrameLoader | None = None
@@ -75,7 +84,11 @@ class Follower:
             if rested > max(self._idle, _SETTLE_SECONDS):
                 return self._after_idling(messages)
             # Polling takes at most half of the time.
-            time.sleep(max(POLL_SECONDS, min(time.monotonic() - start, 1)))
+            now = time.monotonic()
+            pause = max(POLL_SECONDS, min(now - start, 1))
+            if self._is_counted(scan) and rested <= _SETTLE_SECONDS:
+                pause = min(pause, max(changed + _SETTLE_SECONDS - now, 0))
+            time.sleep(pause)
 
     def _rehearse(self, scan: Scan) -> None:
         """Make one slice of the views so far, once, so that the job finds its kernels loaded."""
@@ -90,7 +103,10 @@ class Follower:
         try:
             request, context = open_request(scan, options | {"quiet": True}, Messages(show=None))
             if not request.options.iterates:
-                reconstruct_in_memory(replace(request, found={}), context)
+                volume = reconstruct_in_memory(replace(request, found={}), context).volume
+                assert volume is not None
+                with context.device.computing():
+                    self._try_out(context.device.put(volume[0]))
         except Exception as error:
             # A part of a scan may fail in ways that the whole will not.
             _log.info("no slice can be made yet: %s", error)

@@ -56,22 +56,29 @@ class Samples:
         depth, stop = layout.chunks[0], int(stack.frames[:count].max()) + 1
         first = chunk // math.prod(layout.grid[1:]) * depth
         frames = np.clip(stop - first, 0, depth)
-        for n in np.flatnonzero(frames == depth if layout.filters else frames)[:_MOST_SAMPLES]:
-            home, each = layout.files[file[n]], int(size[n]) // (1 if layout.filters else depth)
-            starts = offset[n] + each * np.arange(1 if layout.filters else frames[n])
-            length, known = min(_SAMPLE_BYTES, each), self._bytes[home.path]
-            for start in (starts + (each - length) // 2).tolist():
-                # A file that was just cut short gives no bytes, which would match any file.
-                if start not in known and (data := _read(home.path, start, length)):
-                    known[start] = data
-                    self._files.setdefault(home.path, home)
+        chosen = np.flatnonzero(frames == depth if layout.filters else frames)[:_MOST_SAMPLES]
+        wanted: dict[int, dict[int, int]] = defaultdict(dict)
+        for number, start, whole, held in np.stack([file, offset, size, frames], 1)[
+            chosen
+        ].tolist():
+            each, parts = (whole, 1) if layout.filters else (whole // depth, held)
+            length = min(_SAMPLE_BYTES, each)
+            for part in range(parts):
+                wanted[number][start + part * each + (each - length) // 2] = length
+        for number, lengths in wanted.items():
+            known = self._bytes[(home := layout.files[number]).path]
+            new = {start: length for start, length in lengths.items() if start not in known}
+            # A file that was just cut short gives no bytes, which would match any file.
+            if found := {start: data for start, data in _read(home.path, new).items() if data}:
+                known |= found
+                self._files.setdefault(home.path, home)
 
     def has_only_grown(self, path: Path) -> bool:
         """Whether it is the same file, no shorter, and with every sampled byte as it was."""
         with suppress(InputError, OSError, KeyError):
             before, now = self._files[path], File.at(path)
-            samples = self._bytes[path].items()
-            is_same = all(_read(path, start, len(data)) == data for start, data in samples)
+            samples = self._bytes[path]
+            is_same = _read(path, {start: len(data) for start, data in samples.items()}) == samples
             return is_same and now.inode == before.inode and now.size >= before.size
         return False
 
@@ -80,6 +87,9 @@ class Samples:
         return [path for path in changed if not self.has_only_grown(path)]
 
 
-def _read(path: Path, offset: int, size: int) -> bytes:
+def _read(path: Path, lengths: dict[int, int]) -> dict[int, bytes]:
+    """That many bytes at each offset."""
+    if not lengths:
+        return {}
     with open(path, "rb", buffering=0) as file:
-        return os.pread(file.fileno(), size, offset)
+        return {start: os.pread(file.fileno(), length, start) for start, length in lengths.items()}

@@ -21,6 +21,7 @@ import gdsbatch
 import recon
 from gdsbatch import Error
 from gdsbatch.toolkit import open_layout
+from recon.app import pictures
 from recon.jobs.batch import watching
 from recon.scans.growing import Samples
 from recon.scans.stacks import Stack
@@ -124,6 +125,21 @@ def test_a_followed_file_ends_at_its_count_though_it_stays_open(
         write(VIEWS)
         assert not any("has not changed" in note for note in job.result().notes)
     assert relative_error(read_volume(tmp_path / "out.h5"), expected()) < 1e-5
+
+
+def test_a_followed_preview_draws_a_sheet_while_it_waits(
+    swmr, tmp_path, caplog, monkeypatch, device
+):
+    draw, sheets, write = pictures.sheet_of_one, [], swmr()
+    monkeypatch.setattr(pictures, "sheet_of_one", lambda image: sheets.append(draw(image)))
+    with caplog.at_level(logging.INFO, "recon"), ThreadPoolExecutor(1) as thread:
+        options = {"follow": True, "idle": 20, "slices": "2:3", "device": device} | CENTER
+        job = thread.submit(recon.preview, tmp_path / "live.h5", **options)
+        for count in (1, 40, VIEWS):
+            write(count)
+            wait_until(lambda n=count: f"following: {n} of" in caplog.text)
+        assert relative_error(job.result().images[0], expected()[2]) < 1e-5
+    assert [sheet[1:4] for sheet in sheets] == [b"PNG"]
 
 
 def test_one_slice_is_tried_while_waiting_and_its_failure_costs_nothing(
