@@ -70,8 +70,10 @@ class Tv(Solver):
         self._length = fast_length(2 * geometry.columns)
         self._gram = gram_spectrum(geometry, np.fft.rfftfreq(self._length))
         self._set_filter()
-        sizes = dict.fromkeys(("multiplier", "error", "residual"), self._largest)
-        sizes["push"] = self._largest / (self._volume_step * geometry.pixel * geometry.grid.voxel)
+        # A checkpoint's fields keep their scale, however another device rounds the views.
+        largest = self.history.scalars.setdefault("largest", self._largest)
+        sizes = dict.fromkeys(("multiplier", "error", "residual"), largest)
+        sizes["push"] = largest / (self._volume_step * geometry.pixel * geometry.grid.voxel)
         scaled = {name: Scaled(self._fields[name], size or 1) for name, size in sizes.items()}
         self._fields = {**self._fields, **scaled}
         if not self.history.iterations:
