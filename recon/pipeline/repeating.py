@@ -98,11 +98,13 @@ def checking(job: Job, context: Context) -> Advance:
 
     def advance(slices: float, text: str = "") -> None:
         nonlocal left
-        # An iterative job is long, so it is checked at once.
-        if (left := left - slices) < 1e-6 or job.problem:
+        if (left := left - slices) < 1e-6:
             for warning in fault:
                 context.messages.warn(warning)
 
+    # An iterative job is long, and on the CPU the check would share the job's memory limit.
+    if job.problem or not context.device.is_gpu:
+        advance(left)
     return advance
 
 
