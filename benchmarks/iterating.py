@@ -23,7 +23,7 @@ from benchmarks.common import (
     say,
 )
 from benchmarks.kernels import gpu_seconds
-from benchmarks.peers import peer
+from benchmarks.peers import leap_sirt, peer
 from benchmarks.projecting import WORKLOADS, astra_geometries
 from benchmarks.runs import _watched
 from gdsbatch.runtime.device import Array, choose_device, to_numpy
@@ -105,6 +105,12 @@ def _measure(name: str, rounds: int) -> None:
     for algorithm in ("sirt", "cgls", "tv"):
         own = timed_inside(algorithm)
         say(f"{name}, `{algorithm}`", seconds=own, times_as_fast_as_ASTRA=ratios(other, own))
+    if leap := peer("leapctype"):
+        run = leap_sirt(leap, truth, degrees, options)
+        of_leap, own = each(run), timed_inside("sirt")
+        require(error(run(_FEW)) < 0.7, "LEAP's SIRT does not come near the truth")
+        say(f"{name}, SIRT", seconds=own, times_as_fast_as_LEAP=ratios(of_leap, own))
+        del run
     if theirs and name == "I-cone":
         fresh, errors = _astra_sirt(astra, name, views, truth), [np.inf]
         while (latest := error(xp.asarray(fresh(_STEP))[:, ::-1])) < errors[-1]:

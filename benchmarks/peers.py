@@ -1,6 +1,6 @@
 """Other programs, timed beside ours wherever they can be imported."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -58,6 +58,39 @@ def nabu_fbp(nabu: Any, frames: Array, degrees: np.ndarray, center: float) -> Ca
     def run() -> Array:
         for sinogram, image in zip(sinograms, volume, strict=True):
             projector.fbp(sinogram, output=image)
+        return volume
+
+    return run
+
+
+def leap_sirt(
+    leap: Any, truth: Array, degrees: np.ndarray, lengths: Mapping[str, Any]
+) -> Callable[[int], Array]:
+    """A function that does that many more iterations on LEAP's own views of `truth`.
+
+    `lengths` has a cone beam's three keywords, or none. Voxels are of unit size.
+    """
+    device, (rows, columns, _) = device_of(truth), truth.shape
+    model, pixel = leap.tomographicModels(), lengths.get("pixel_size", 1)
+    model.set_log_error()
+    model.set_gpu(device.index if device.is_gpu else -1)
+    middle = (rows - 1) / 2, (columns - 1) / 2
+    detector = len(degrees), rows, columns, pixel, pixel, *middle, degrees.astype(np.float32)
+    if lengths:
+        model.set_conebeam(*detector, lengths["source_to_axis"], lengths["source_to_detector"])
+    else:
+        model.set_parallelbeam(*detector)
+    model.set_volume(columns, columns, rows, 1.0, 1.0)
+    # Otherwise it leaves out the corners, which we and ASTRA solve.
+    model.set_diameterFOV(2.0 * columns)
+    views = device.xp.zeros((len(degrees), rows, columns), np.float32)
+    volume = device.xp.zeros_like(truth)
+    # It takes a GPU's arrays only as PyTorch's.
+    shared = import_module("torch").from_dlpack if device.is_gpu else np.asarray
+    model.project(shared(views), shared(truth))
+
+    def run(count: int) -> Array:
+        model.SIRT(shared(views), shared(volume), count)
         return volume
 
     return run
