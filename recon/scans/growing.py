@@ -57,10 +57,10 @@ class Samples:
         first = chunk // math.prod(layout.grid[1:]) * depth
         frames = np.clip(stop - first, 0, depth)
         chosen = np.flatnonzero(frames == depth if layout.filters else frames)[:_MOST_SAMPLES]
+        chunks = np.stack([file, offset, size, frames], axis=1)[chosen]
+        # For each file, the length to read at each offset.
         wanted: dict[int, dict[int, int]] = defaultdict(dict)
-        for number, start, whole, held in np.stack([file, offset, size, frames], 1)[
-            chosen
-        ].tolist():
+        for number, start, whole, held in chunks.tolist():
             each, parts = (whole, 1) if layout.filters else (whole // depth, held)
             length = min(_SAMPLE_BYTES, each)
             for part in range(parts):

@@ -47,12 +47,13 @@ class Tv(Solver):
     fields: ClassVar = {
         "volume": VOLUME_STATE,
         "shadow": DATA,
-        # The rest are about as small as the noise, once the first iterations are over. Half
+        # These four are about as small as the noise, once the first iterations are over. Half
         # precision is enough for them, and spares memory and the disk.
         "multiplier": _HALF_DATA_STATE,
         "push": FieldKind(False, False, "float16"),
         "error": _HALF_DATA_STATE,
         "residual": _HALF_DATA_STATE,
+        # Unit vectors or shorter, for which half precision is enough too.
         "flow": FieldKind(False, True, "float16", 3),
         **MEASURED,
     }
