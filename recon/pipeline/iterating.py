@@ -31,9 +31,8 @@ def solve_to(
     problem = job.problem
     assert problem
     for task in plan.tasks:
-        layouts, (slices, views, rows) = layouts_of(job, task.part), task.part
-        key = layouts, [(each.start, each.stop) for each in (slices, views, rows)]
-        with State(layouts, plan.placement, key, context) as state:
+        slices, spans = task.part.slices, [(each.start, each.stop) for each in task.part]
+        with State(layouts_of(job, task.part), plan.placement, spans, context) as state:
             first = problem.lead - slices.start
             shown = slice(max(first, 0), first + problem.all_slices)
             system = System(

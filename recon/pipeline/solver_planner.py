@@ -13,7 +13,7 @@ from gdsbatch import InputError
 from gdsbatch.toolkit import MIB, Device, ScratchFile, format_size, round_up
 from recon.algorithms.projection.base import Part
 from recon.algorithms.projection.choice import choose_pair
-from recon.algorithms.solvers.system import VIEWS_TOGETHER, Tiling, parts_of, spans
+from recon.algorithms.solvers.tiling import VIEWS_TOGETHER, Tiling, parts_of, spans
 from recon.pipeline.context import Context
 from recon.pipeline.footprint import USABLE, Footprint
 from recon.pipeline.iterative.scratch import FieldLayout
@@ -167,6 +167,9 @@ class _Sizer:
         self._slice, self._line = 4 * geometry.grid.size**2, 4 * geometry.columns
         self._rows_seen = functools.cache(self._most_rows)
         self._piece = _GPU_PIECE if device.is_gpu else _CPU_PIECE
+        # The lines of the thinnest band, and the bytes of a solver's work on the smallest blocks.
+        self._least_band = round_up(len(part.views), VIEWS_TOGETHER)
+        self._least_blocks = _BLOCKS_HELD * VIEWS_TOGETHER * self._line
 
         record = max(layout.record.stride for layout in self.layouts.values())
         self.staging = round_up(max(min(limit // 64, _MOST_STAGING), record))
@@ -201,15 +204,17 @@ class _Sizer:
         block = next((n for n in _halved(min(16, rows)) if self._loading(n) <= room), 0)
         if not (block and (call := self._call(room))):
             return None
-        between = room - self._pair.keeps_scratch * self._pair.scratch_bytes(self._largest(*call))
-        lines = max(min(self._piece, between // _BLOCKS_HELD) // self._line, VIEWS_TOGETHER)
+        part = self._largest(*call)
+        between = room - self._pair.keeps_scratch * self._pair.scratch_bytes(part)
+        band = min(room - self._projecting(part), between - self._least_blocks) // self._line
+        # Where slices are rows, a band that is taller than a slab spares no reading.
+        band = min(band, views * (call[0] if self._pair.geometry.slices_are_rows else rows))
+        band = max(band, self._least_band)
+        lines = min(self._piece, (between - band * self._line) // _BLOCKS_HELD) // self._line
         thins = _halved(min(max(self._piece // self._slice, 4), slices))
         thin = next(n for n in thins if self._slice * self._solver.slices_held(n) <= between)
-        # A block has many rows of a few views, which lie together in a scratch file.
-        block_rows = min(rows, lines // VIEWS_TOGETHER)
-        block_views = min(lines // block_rows // VIEWS_TOGETHER * VIEWS_TOGETHER, views)
-        is_tight = room < 2 * self._working(*call) + 4 * _BLOCKS_HELD * self._piece
-        tiling = Tiling(*call, thin, block_views, block_rows, is_tight)
+        roomy = 2 * self._working(*call) + band * self._line + 4 * _BLOCKS_HELD * self._piece
+        tiling = Tiling(*call, band, thin, max(lines, VIEWS_TOGETHER), room < roomy)
         return _Fit(tiling, on_disk, block, room - self._preparing(block))
 
     def _call(self, room: int) -> tuple[int, int] | None:
@@ -257,16 +262,19 @@ class _Sizer:
 
     def _working(self, slab: int, group: int) -> int:
         """With such calls of the projector, and the smallest pieces for the work between them."""
-        part = self._largest(slab, group)
-        block, scratch = (
-            len(part.views) * len(part.rows) * self._line,
-            self._pair.scratch_bytes(part),
-        )
-        slabs = slab * self._slice * (1 + (group < len(self._part.views)))
-        between = max(
-            self._slice * self._solver.slices_held(1), _BLOCKS_HELD * VIEWS_TOGETHER * self._line
-        )
-        return max(slabs + 2 * block + scratch, between + scratch * self._pair.keeps_scratch)
+        part, band = self._largest(slab, group), self._least_band * self._line
+        # The transpose holds a copy of its block, and a second slab if it adds up groups of views.
+        more = self._block_bytes(part) + slab * self._slice * (group < len(self._part.views))
+        between = max(self._slice * self._solver.slices_held(1), band + self._least_blocks)
+        kept = self._pair.keeps_scratch * self._pair.scratch_bytes(part)
+        return max(self._projecting(part) + max(band, more), between + kept)
+
+    def _projecting(self, part: Part) -> int:
+        slab = len(part.slices) * self._slice
+        return slab + self._block_bytes(part) + self._pair.scratch_bytes(part)
+
+    def _block_bytes(self, part: Part) -> int:
+        return len(part.views) * len(part.rows) * self._line
 
     def _preparing(self, block: int) -> int:
         """The weights pass through stages of their own, beside the attenuation."""

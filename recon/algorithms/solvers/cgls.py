@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from gdsbatch.toolkit import Array
 from recon.algorithms.solvers.base import (
     DATA,
     DATA_STATE,
@@ -11,6 +12,7 @@ from recon.algorithms.solvers.base import (
     Solver,
     dot,
 )
+from recon.algorithms.solvers.tiling import Block
 
 _LEAST_GAIN = 0.01
 
@@ -38,19 +40,28 @@ class Cgls(Solver):
             self._fields[name] for name in ("direction", "shadow", "residual", "gradient")
         )
         system.back_project(residual, gradient)
-        slope = sum(dot(part := gradient[slab], part) for slab in system.thin_slabs)
+        slope = sum(_square(gradient[slab]) for slab in system.thin_slabs)
         carried = slope / scalars["slope"] if scalars.get("slope") else 0.0
         for slab in system.thin_slabs:
             direction[slab] = gradient[slab] + carried * direction[slab]
 
-        system.project(direction, shadow)
-        curvature = sum(dot(part := shadow[b] * self._weights[b], part) for b in system.blocks)
+        curvature = sum(system.map_shadow(self._keep_shadow, direction))
         length, misfit = slope / curvature if curvature else 0.0, 0.0
         for slab in system.thin_slabs:
             self._volume[slab] += length * direction[slab]
         for block in system.blocks:
-            residual[block] = part = residual[block] - length * shadow[block] * self._weights[block]
-            misfit += dot(part, part)
+            residual[block] = part = residual[block] - length * shadow[block]
+            misfit += _square(part)
         scalars["slope"] = slope
         self.history.has_settled = self._has_fitted(misfit, _LEAST_GAIN)
         return misfit
+
+    def _keep_shadow(self, block: Block, shadow: Array) -> float:
+        """Store it with its weights, and return its sum of squares."""
+        shadow *= self._weights[block]
+        self._fields["shadow"][block] = shadow
+        return _square(shadow)
+
+
+def _square(values: Array) -> float:
+    return dot(values, values)

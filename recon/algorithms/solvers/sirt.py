@@ -6,6 +6,7 @@ import numpy as np
 
 from gdsbatch.toolkit import Array, Kernel, blocks_for, device_of
 from recon.algorithms.solvers.base import DATA, MEASURED, VOLUME, VOLUME_STATE, Solver, dot
+from recon.algorithms.solvers.tiling import Block
 
 _MOVE_VOLUME = Kernel(__file__, "sirt.cu", "move_volume")
 _WEIGH_RESIDUALS = Kernel(__file__, "sirt.cu", "weigh_residuals")
@@ -33,15 +34,20 @@ class Sirt(Solver):
         self._voxel_shares, self._ray_shares = fields["voxel shares"], fields["ray shares"]
         for slab in system.thin_slabs:
             self._update[slab] = xp.ones_like(self._update[slab])
-        system.project(self._update, self._ray_shares)
-        for block in system.blocks:
-            weights = self._weights[block].astype("float32")
-            self._ray_shares[block] = weights * self._inverse(self._ray_shares[block])
-            self._residual[block] = weights
+        system.map_shadow(self._set_ray_shares, self._update)
         system.back_project(self._residual, self._voxel_shares)
         for slab in system.thin_slabs:
             self._voxel_shares[slab] = self._inverse(self._voxel_shares[slab])
-        self._find_residual(is_zero=not self.history.iterations)
+        if self.history.iterations:
+            system.map_shadow(self._set_residual, self._volume)
+        else:
+            for block in system.blocks:
+                self._residual[block] = self._measured[block] * self._ray_shares[block]
+
+    def _set_ray_shares(self, block: Block, sums: Array) -> None:
+        """It also leaves the weights in the residual's field, to be back-projected."""
+        weights = self._weights[block].astype("float32")
+        self._ray_shares[block], self._residual[block] = weights * self._inverse(sums), weights
 
     def _inverse(self, sums: Array) -> Array:
         """Zero for a ray that meets no voxel, and for a voxel that no ray meets."""
@@ -49,19 +55,13 @@ class Sirt(Solver):
         least = pair.least_sum * pair.geometry.pixel
         return (sums > least) / self._xp.maximum(sums, least)
 
-    def _find_residual(self, is_zero: bool = False) -> float:
-        """Leave R (b - A x) in the field, and return the misfit."""
-        if is_zero:
-            self._residual.fill(0)
-        else:
-            self._system.project(self._volume, self._residual)
-        misfit = 0.0
-        for block in self._system.blocks:
-            fields = self._residual, self._measured, self._weights, self._ray_shares
-            shadow, *others = (self._xp.ascontiguousarray(field[block]) for field in fields)
-            misfit += _weigh_residuals(shadow, *others)
-            self._residual[block] = shadow
-        return float(misfit)
+    def _set_residual(self, block: Block, shadow: Array) -> Any:
+        """Store R (b - A x), given A x. Returns the block's share of the misfit."""
+        others = (field[block] for field in (self._measured, self._weights, self._ray_shares))
+        shadow, *contiguous = map(self._xp.ascontiguousarray, (shadow, *others))
+        misfit = _weigh_residuals(shadow, *contiguous)
+        self._residual[block] = shadow
+        return misfit
 
     def _step(self) -> float:
         self._system.back_project(self._residual, self._update)
@@ -70,7 +70,8 @@ class Sirt(Solver):
             values = self._volume[slab]
             _move_volume(values, self._update[slab], self._voxel_shares[slab], lowest)
             self._volume[slab] = values
-        misfit = self._find_residual()
+            del values
+        misfit = float(sum(self._system.map_shadow(self._set_residual, self._volume)))
         self.history.has_settled = self._has_fitted(misfit, _LEAST_GAIN)
         return misfit
 

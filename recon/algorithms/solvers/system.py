@@ -1,18 +1,20 @@
-"""The equations A x = b, cut into pieces that fit in memory."""
+"""The equations A x = b, applied a piece at a time so that they fit in memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from gdsbatch.toolkit import Array, device_of, round_down, round_up
+from gdsbatch.toolkit import Array, device_of
 from recon.algorithms.projection.base import Pair, Part
+from recon.algorithms.solvers.tiling import Block, Tiling, bands_of, blocks_of, parts_of, spans
 
-# A block of the data begins at a multiple of this many views.
-VIEWS_TOGETHER = 8
+T = TypeVar("T")
+# Slices as a field counts them, and the calls of the projector for them.
+_Slab = tuple[slice, list[Part]]
 
 
 class Field(Protocol):
@@ -25,8 +27,6 @@ class Field(Protocol):
     def __getitem__(self, key: Any) -> Array: ...
 
     def __setitem__(self, key: Any, values: Array) -> None: ...
-
-    def fill(self, value: int) -> None: ...
 
 
 class Scaled:
@@ -46,38 +46,6 @@ class Scaled:
         halves = device_of(values).xp.empty(values.shape, np.float16)
         self._halves[key] = device_of(values).xp.multiply(values, 1 / self._unit, out=halves)
 
-    def fill(self, value: int) -> None:
-        assert value == 0
-        self._halves.fill(0)
-
-
-class Tiling(NamedTuple):
-    """The slices and views of one call of the projector, and the pieces for all other work."""
-
-    slab: int
-    views: int
-    thin_slab: int
-    block_views: int
-    block_rows: int
-    # Whether a GPU's freed memory must be handed back before pieces of another size are made.
-    is_tight: bool = False
-
-
-def spans(length: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
-
-
-def parts_of(pair: Pair, whole: Part, slab: slice, group: int) -> Iterator[Part]:
-    """The blocks of the data that a slab's shadow falls on, for groups of this many views."""
-    first = whole.views.start
-    for views in spans(len(whole.views), group):
-        slices, seen, rows = pair.part(whole.slices[slab], whole.views[views])
-        rows = range(max(rows.start, whole.rows.start), min(rows.stop, whole.rows.stop))
-        if seen and rows:
-            start = round_down(seen.start - first, VIEWS_TOGETHER)
-            stop = round_up(seen.stop - first, VIEWS_TOGETHER)
-            yield Part(slices, whole.views[start:stop], rows)
-
 
 @dataclass(frozen=True)
 class System:
@@ -94,60 +62,90 @@ class System:
         return spans(len(self.whole.slices), self.tiling.thin_slab)
 
     @cached_property
-    def blocks(self) -> list[tuple[slice, slice]]:
-        return [
-            (views, rows)
-            for views in spans(len(self.whole.views), self.tiling.block_views)
-            for rows in spans(len(self.whole.rows), self.tiling.block_rows)
-        ]
+    def blocks(self) -> list[Block]:
+        return blocks_of(self.whole, self.tiling.block_lines)
 
     @cached_property
-    def _slabs(self) -> list[tuple[slice, list[Part]]]:
-        slabs = spans(len(self.whole.slices), self.tiling.slab)
-        parts = (parts_of(self.pair, self.whole, slab, self.tiling.views) for slab in slabs)
-        # The largest part comes first, so that the others can use its memory again.
-        in_order = (sorted(each, key=lambda p: -len(p.views) * len(p.rows)) for each in parts)
-        return list(zip(slabs, in_order, strict=True))
+    def _slabs(self) -> list[_Slab]:
+        return self._slabs_of(self.whole)
 
-    def _each_slab(self) -> Iterator[tuple[slice, list[Part]]]:
-        trim = self.pair.device.trim if self.tiling.is_tight else lambda: None
-        for each in self._slabs:
-            trim()
+    @cached_property
+    def _bands(self) -> list[tuple[Part, list[_Slab]]]:
+        bands = bands_of(self.pair, self.whole, self.tiling.band_lines)
+        return [(band, self._slabs_of(band)) for band in bands]
+
+    def _slabs_of(self, band: Part) -> list[_Slab]:
+        slabs = []
+        for slab in spans(len(band.slices), self.tiling.slab):
+            # The largest part comes first, so that the others can use its memory again.
+            parts = parts_of(self.pair, band, slab, self.tiling.views)
+            in_order = sorted(parts, key=lambda part: -len(part.views) * len(part.rows))
+            slabs.append((_within(band.slices[slab], self.whole.slices), in_order))
+        return slabs
+
+    def _trim(self) -> None:
+        if self.tiling.is_tight:
+            self.pair.device.trim()
+
+    def _each(self, slabs: list[_Slab]) -> Iterator[_Slab]:
+        for each in slabs:
+            self._trim()
             yield each
-        trim()
+        self._trim()
 
-    def _key(self, part: Part) -> tuple[slice, ...]:
-        pairs = zip(part[1:], self.whole[1:], strict=True)
-        return tuple(slice(own.start - of.start, own.stop - of.start) for own, of in pairs)
+    def map_shadow(self, use: Callable[[Block, Array], T], volume: Field) -> list[T]:
+        """Call `use` with each block of A volume and its values, which it may change.
 
-    def project(self, volume: Field, out: Field) -> None:
-        """out = A volume."""
+        The whole of the shadow is never stored, which spares memory or the disk.
+        """
+        results = []
+        for band, slabs in self._bands:
+            self._trim()
+            shadow = self._shadow_on(band, slabs, volume)
+            for views, rows in blocks_of(band, self.tiling.block_lines):
+                part = Part(band.slices, band.views[views], band.rows[rows])
+                results.append(use(_block_of(part, self.whole), shadow[views, rows]))
+            del shadow
+        self._trim()
+        return results
+
+    def _shadow_on(self, band: Part, slabs: list[_Slab], volume: Field) -> Array:
         xp, columns = self.pair.device.xp, self.pair.geometry.columns
-        out.fill(0)
-        for slab, parts in self._each_slab():
+        total = xp.zeros((len(band.views), len(band.rows), columns), np.float32)
+        for slab, parts in self._each(slabs):
             values = volume[slab]
             for part in parts:
                 shadow = xp.empty((len(part.views), len(part.rows), columns), np.float32)
                 self.pair.forward(values, part, shadow)
-                out[self._key(part)] += shadow
+                # `+=` would assign the sum back, for which CuPy makes a copy.
+                xp.add(own := total[_block_of(part, band)], shadow, out=own)
                 del shadow
             del values
+        return total
 
     def back_project(self, data: Field, out: Field) -> None:
         """out = A' data."""
         xp, shape = self.pair.device.xp, self.pair.geometry.grid.slice_shape
         is_held = isinstance(out, xp.ndarray)
-        for slab, parts in self._each_slab():
+        for slab, parts in self._each(self._slabs):
             total = out[slab] if is_held else xp.empty((slab.stop - slab.start, *shape), np.float32)
             if not parts:
                 total.fill(0)
             more = xp.empty_like(total) if len(parts) > 1 else None
             for part in parts:
                 is_first = part is parts[0]
-                block = xp.ascontiguousarray(data[self._key(part)])
+                block = xp.ascontiguousarray(data[_block_of(part, self.whole)])
                 self.pair.adjoint(block, part, total if is_first else more)
                 if not is_first:
                     total += more
                 del block
             out[slab] = total
             del total, more
+
+
+def _within(some: range, whole: range) -> slice:
+    return slice(some.start - whole.start, some.stop - whole.start)
+
+
+def _block_of(part: Part, whole: Part) -> Block:
+    return _within(part.views, whole.views), _within(part.rows, whole.rows)

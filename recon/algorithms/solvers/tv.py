@@ -21,7 +21,6 @@ from gdsbatch import to_numpy
 from gdsbatch.toolkit import Array, lazy_module
 from recon.algorithms.fft import fast_length
 from recon.algorithms.solvers.base import (
-    DATA,
     MEASURED,
     VOLUME_STATE,
     FieldKind,
@@ -31,6 +30,7 @@ from recon.algorithms.solvers.base import (
 from recon.algorithms.solvers.denoising import Denoiser
 from recon.algorithms.solvers.spectrum import chord_gain, gram_spectrum
 from recon.algorithms.solvers.system import Scaled
+from recon.algorithms.solvers.tiling import Block
 
 _scipy_fft = lazy_module("scipy.fft")
 
@@ -46,7 +46,6 @@ _HALF_DATA_STATE = FieldKind(True, True, "float16")
 class Tv(Solver):
     fields: ClassVar = {
         "volume": VOLUME_STATE,
-        "shadow": DATA,
         # These four are about as small as the noise, once the first iterations are over. Half
         # precision is enough for them, and spares memory and the disk.
         "multiplier": _HALF_DATA_STATE,
@@ -103,8 +102,7 @@ class Tv(Solver):
         system.back_project(fields["multiplier"], fields["push"])
         changes, sizes = self._move_volume()
         change, shown = float(changes.sum()), system.shown
-        system.project(self._volume, fields["shadow"])
-        misfit, stretch = np.sum([self._move_data(block) for block in system.blocks], axis=0)
+        misfit, stretch = np.sum(system.map_shadow(self._move_data, self._volume), axis=0)
 
         # The method needs |A dx|^2, measured with P, to stay under |dx|^2 / step. Where the
         # spectrum was underestimated, as for an unusual path, P is made weaker.
@@ -138,11 +136,11 @@ class Tv(Solver):
                 before = before[len(values) :]
         return to_numpy(sums)
 
-    def _move_data(self, block: tuple[slice, slice]) -> tuple[float, float]:
+    def _move_data(self, block: Block, shadow: Array) -> tuple[float, float]:
         """Returns the block's shares of the misfit, and of |A dx|^2 as measured with P."""
         fields, weights = self._fields, self._weights[block].astype(np.float32)
         multiplier, error = fields["multiplier"][block], fields["error"][block]
-        residual = fields["shadow"][block] - self._measured[block]
+        residual = shadow - self._measured[block]
         moved = residual - fields["residual"][block]
         sums = dot(residual * weights, residual), dot(moved, self._filtered(moved))
         new_error = (error + self._error_step * multiplier) / (1 + self._error_step * weights)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gdsbatch.toolkit import Array, Device, Record, ScratchFile
 from recon.algorithms.solvers.base import FieldKind
-from recon.algorithms.solvers.system import VIEWS_TOGETHER, spans
+from recon.algorithms.solvers.tiling import VIEWS_TOGETHER, spans
 
 # Some of a field's records, as `FieldLayout.records` counts them.
 _Place = tuple[slice, slice]
@@ -50,10 +50,6 @@ class DiskField:
         self._record = layout.record
         # The copy that holds each record, or -1 for zeros; and the copy that writes go to.
         self._copies, self._target = np.full(layout.records, -1, np.int8), 0
-
-    def fill(self, value: int) -> None:
-        assert value == 0
-        self._copies.fill(-1)
 
     def protect(self) -> int:
         """Call it once every record has been written anew. Returns the copy that holds them."""

@@ -114,14 +114,14 @@ class Placement(NamedTuple):
 class State:
     """In a `with` block it has the `fields` and `history`, from the checkpoint if there is one.
 
-    `key` identifies the problem, as JSON. The caller removes a checkpoint's files.
+    `spans` say which part of the job this is, as JSON. The caller removes a checkpoint's files.
     """
 
     def __init__(
-        self, layouts: Mapping[str, FieldLayout], placement: Placement, key: Any, context: Context
+        self, layouts: Mapping[str, FieldLayout], placement: Placement, spans: Any, context: Context
     ) -> None:
         self._layouts, self._placement, self._context = layouts, placement, context
-        self._key, self._checkpoint = json.loads(json.dumps(key)), placement.checkpoint
+        self._key, self._checkpoint = json.loads(json.dumps([layouts, spans])), placement.checkpoint
         self._offsets, self._size = scratch_offsets(
             layouts, placement.on_disk, bool(self._checkpoint)
         )
@@ -133,7 +133,7 @@ class State:
 
     def __enter__(self) -> Self:
         saved = self._checkpoint.load() if self._checkpoint else None
-        if self._checkpoint and not (saved and saved["key"] == self._key):
+        if self._checkpoint and not (saved and self._is_same_state(saved["key"])):
             self._checkpoint.remove()
             saved = None
         with ExitStack() as undo:
@@ -165,6 +165,11 @@ class State:
     @property
     def bytes_moved(self) -> int:
         return self._file.bytes_read + self._file.bytes_written if self._file else 0
+
+    def _is_same_state(self, key: Any) -> bool:
+        """Fields that are not state are made again, so another version may have had other ones."""
+        (theirs, their_spans), (ours, spans) = key, self._key
+        return their_spans == spans and all(theirs.get(name) == ours[name] for name in self._kept)
 
     def _open(self) -> None:
         (_, folder, staging, checkpoint), loader = self._placement, self._context.loader
