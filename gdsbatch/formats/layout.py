@@ -5,7 +5,7 @@ An extent is a contiguous range of bytes in a file.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -111,6 +111,21 @@ class Layout:
             return np.zeros_like(chunk), np.zeros(len(chunk), bool)
         place = np.minimum(known.searchsorted(chunk), len(known) - 1)
         return place, known[place] == chunk
+
+    def read_since(self, before: File) -> "Layout":
+        """`before` is a file as it was before its header was read.
+
+        If it has changed since, the header may be stale, so it must not pass for unchanged later.
+        """
+        if before in self.files:
+            return self
+        earlier = (
+            replace(file, inode=before.inode, modified=before.modified)
+            if file.path == before.path
+            else file
+            for file in self.files
+        )
+        return replace(self, files=tuple(earlier))
 
     def some_holes(self, most: int) -> np.ndarray:
         """The numbers of up to `most` chunks that are not stored, evenly spread among those."""

@@ -1,7 +1,6 @@
 """Recognising a file's format, and getting its `Layout` from that format's module."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from gdsbatch.formats.flat import Raw, mrc_layout, npy_layout, raw_layout
@@ -40,16 +39,7 @@ def open_layout(path: Path, dataset: str | None = None, raw: Raw | None = None) 
     """The layout of the array at `path`. Only the library for its format is imported."""
     before = File.at(path) if os.path.isfile(path) else None
     layout = _read_layout(path, dataset, raw)
-    if not before or before.is_unchanged():
-        return layout
-    # The header may be from before the change, so the file must not pass for unchanged later.
-    earlier = (
-        replace(file, inode=before.inode, modified=before.modified)
-        if file.path == before.path
-        else file
-        for file in layout.files
-    )
-    return replace(layout, files=tuple(earlier))
+    return layout.read_since(before) if before else layout
 
 
 def _read_layout(path: Path, dataset: str | None, raw: Raw | None) -> Layout:

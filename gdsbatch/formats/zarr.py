@@ -55,16 +55,15 @@ def find_array(path: Path, name: str | None) -> str:
 def zarr_layout(path: Path, name: str | None) -> Layout:
     folder = path / find_array(path, name)
     with unreadable(folder, "a Zarr array"):
+        # Before it is read, so that a later change cannot go unnoticed.
+        home = [File.at(folder / each) for each in _METADATA if (folder / each).exists()][:1]
         array = zarr.open_array(folder, mode="r")
         shards = array.shards or array.chunks
         count_chunks(array.shape, array.chunks, str(folder))
         coordinates, files, is_linked = _stored_files(folder, array, shards)
         numbers = chunk_numbers(coordinates, array.shape, shards)
-        home = next(folder / each for each in _METADATA if (folder / each).exists())
         extents = Extents.of(numbers, 0, [file.size for file in files], range(len(files)))
-        layout = Layout(
-            str(folder), array.shape, array.dtype, shards, (*files, File.at(home)), extents
-        )
+        layout = Layout(str(folder), array.shape, array.dtype, shards, (*files, *home), extents)
         revisions = _LINKED_FOLDERS if is_linked else {}
         layout = replace(layout, fill=array.fill_value or 0, holes="fill", revisions=revisions)
         metadata = array.metadata.to_dict()

@@ -107,11 +107,12 @@ class _Layouts:
 
     def _sources(self, path: Path, names: Iterable[str], depth: int) -> dict[str, Layout]:
         with explained(path):
-            file = open_file(path)
+            before, file = File.at(path), open_file(path)
             try:
                 for name in names:
                     if (path, name) not in self._made:
-                        self._made[path, name] = self.make(path, *_find(file, name), name, depth)[0]
+                        layout, _ = self.make(path, *_find(file, name), name, depth)
+                        self._made[path, name] = layout.read_since(before)
             except BaseException:
                 file.close()
                 raise

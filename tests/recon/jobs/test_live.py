@@ -16,10 +16,12 @@ import h5py
 import numpy as np
 import pytest
 import tifffile
+import zarr
 
 import gdsbatch
 import recon
 from gdsbatch import Error
+from gdsbatch.formats.hdf5 import datasets
 from gdsbatch.toolkit import open_layout
 from recon.app import pictures
 from recon.jobs.batch import watching
@@ -270,6 +272,29 @@ def test_a_file_replaced_after_its_header_is_read_counts_as_changed(tmp_path, mo
     stale, fresh = open_layout(path), open_layout(path)
     assert (stale.dtype, stale.files[0].is_unchanged()) == ("u2", False)
     assert (fresh.dtype, fresh.files[0].is_unchanged()) == ("f4", True)
+
+
+def test_so_does_a_source_of_a_virtual_dataset(tmp_path, monkeypatch):
+    _write_behind_a_master(path := tmp_path / "a.h5", SCAN["data"])
+    other = write_scan(tmp_path / "other.h5", data=SCAN["data"] + 1)
+    open_file = datasets.open_file
+
+    def open_and_replace(source):
+        file = open_file(source)
+        other.replace(source)
+        return file
+
+    monkeypatch.setattr(datasets, "open_file", open_and_replace)
+    assert [file.is_unchanged() for file in open_layout(path).files] == [True, False]
+
+
+def test_so_does_the_metadata_of_a_zarr_array(tmp_path, monkeypatch):
+    zarr.create_array(path := tmp_path / "a.zarr", shape=(2, 3, 4), dtype="u2")
+    zarr.create_array(other := tmp_path / "other.zarr", shape=(2, 3, 4), dtype="f4")
+    step = "gdsbatch.formats.zarr._stored_files"
+    replace_before(monkeypatch, step, path / "zarr.json", other / "zarr.json")
+    stale = open_layout(path)
+    assert (stale.dtype, stale.files[-1].is_unchanged()) == ("u2", False)
 
 
 def _write_deep_chunks(path, views):
