@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -137,6 +138,12 @@ def iterating(_: Path, rounds: int) -> None:
         choose_device("cuda").trim()
 
 
+def _disk_traffic() -> np.ndarray:
+    """The bytes that this process's finished children have read and written, as Linux counts."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return 512 * np.array([usage.ru_inblock, usage.ru_oublock])
+
+
 def beyond_memory(folder: Path, rounds: int) -> None:
     """Five iterations of `tv` under 2 GiB, against the same in memory and against the disk."""
     scan, output, size = folder / "I-large" / "scan.h5", folder / "out.npy", 4 * 1024**3
@@ -147,20 +154,23 @@ def beyond_memory(folder: Path, rounds: int) -> None:
     computing = json.loads(_watched(command)[0])["time_spent"]["computing"]
     expected = np.load(output, mmap_mode="r")[500].copy()
     for _ in range(rounds):
+        before = _disk_traffic()
         printed, figures = _watched([*command, "--memory-limit", "2GiB"])
+        read, written = (_disk_traffic() - before) / size
         image = np.load(output, mmap_mode="r")[500]
         require(
             np.linalg.norm(image - expected) < 1e-3 * np.linalg.norm(image), "the limit matters"
         )
         moved = parse_size(re.findall(r"an iteration moved (\S+)", printed)[0])
-        # About two fifths of the scratch's traffic is writes.
-        rate = 0.6 * direct_read_seconds(output) + 0.4 * direct_write_seconds(folder, size)
-        floor = max(computing, rate * (5 * moved + size + scan.stat().st_size) / size)
+        moving = read * direct_read_seconds(output) + written * direct_write_seconds(folder, size)
+        floor = max(computing, moving)
         say(
             "I-large",
             **figures,
             times_the_floor=figures["seconds"] / floor,
             volumes_moved=moved / size,
+            volumes_read_in_all=read,
+            volumes_written_in_all=written,
         )
     remove(output)
     remove(scan.parent)
