@@ -42,13 +42,12 @@ def _memory_pace(client: Client, threads: int) -> Pace:
     return client.lane.paces.setdefault(f"{threads} threads in memory", (pace, 0.0))[0]
 
 
-def writing_pace(client: Client, path: Path, file_size: int) -> Pace:
-    """The pace for writing files of this size on the storage of `path`."""
+def assumed_pace(client: Client, path: Path, file_size: int) -> Pace:
+    """The pace for our own files of this size on the storage of `path`, with nothing measured."""
     if client.engine.name != "posix" or not is_in_memory(path):
         return client.lane.usual
-    return _memory_pace(
-        client, _THREADS_FOR_ONE_FILE if file_size >= MAPPED_FILE else _MOST_THREADS
-    )
+    is_mapped = client.write and file_size >= MAPPED_FILE
+    return _memory_pace(client, _THREADS_FOR_ONE_FILE if is_mapped else _MOST_THREADS)
 
 
 def measured_pace(client: Client, staging: Staging, files: Sequence[File]) -> Pace:

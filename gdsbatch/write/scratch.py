@@ -18,6 +18,7 @@ from gdsbatch.runtime.sizes import round_up
 from gdsbatch.transport.client import Client
 from gdsbatch.transport.engines import lane_name
 from gdsbatch.transport.engines.base import Buffer, open_direct
+from gdsbatch.transport.pace import assumed_pace
 from gdsbatch.transport.staging import Staging
 from gdsbatch.transport.transfers import Transfers
 
@@ -72,6 +73,7 @@ class ScratchFile:
             for write, name in names.items():
                 client = Client(name, write=write)
                 undo.callback(client.close)
+                client.pace = assumed_pace(client, path, size)
                 # A new file's holes pass for cached, which would send all reads through the cache.
                 is_direct = name == "posix" and not is_in_memory(path)
                 client.acquire(path, open_direct(path, write) if is_direct else None)

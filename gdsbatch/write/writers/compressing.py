@@ -23,7 +23,7 @@ from gdsbatch.runtime.many_files import replace_all, reserve_all
 from gdsbatch.runtime.sizes import MIB, round_down, round_up
 from gdsbatch.transport.client import Client
 from gdsbatch.transport.engines.base import Buffer
-from gdsbatch.transport.pace import writing_pace
+from gdsbatch.transport.pace import assumed_pace
 from gdsbatch.transport.transfers import Transfers
 from gdsbatch.write.pyramid import levels_of
 from gdsbatch.write.writers.base import (
@@ -48,7 +48,7 @@ class CompressingWriter(Writer):
 
     def __init__(self, places: SliceMap, device: Device, staging: int, share: Share | None) -> None:
         client = Client("posix", write=True)
-        client.pace = writing_pace(client, places.paths[0].parent, 0)
+        client.pace = assumed_pace(client, places.paths[0].parent, 0)
         staging = usable_staging(client, device, staging)
         if device.is_gpu and blosc.suits_gpu(places.dtype):
             # No slice is split between buffers, nor from its coarser levels.

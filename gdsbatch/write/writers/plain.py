@@ -16,7 +16,7 @@ from gdsbatch.runtime.sizes import BLOCK, MIB, round_down, round_up
 from gdsbatch.transport.client import Client
 from gdsbatch.transport.engines import lane_name
 from gdsbatch.transport.engines.base import Buffer
-from gdsbatch.transport.pace import writing_pace
+from gdsbatch.transport.pace import assumed_pace
 from gdsbatch.transport.scatter import copy_ranges
 from gdsbatch.transport.transfers import Transfers, repeat_counted
 from gdsbatch.write.pyramid import levels_of
@@ -84,7 +84,7 @@ class PlainWriter(Writer):
         first = places.paths[0]
         client = Client(lane_name(engine, device, first, write=True), write=True)
         whole = places.shape[0] * (round_up(places.slice_bytes) + 2 * BLOCK)
-        client.pace = writing_pace(client, first, whole // len(places.paths))
+        client.pace = assumed_pace(client, first, whole // len(places.paths))
         staging = usable_staging(client, device, staging)
         largest = _LARGE_BUFFER if client.pace.is_memory and device.is_gpu else _BUFFER
         size = min(largest, max(round_down(staging // 4), LEAST_STAGING), whole + BLOCK)
