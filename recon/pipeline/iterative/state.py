@@ -20,7 +20,7 @@ from gdsbatch.toolkit import (
     reported_as,
     write_whole,
 )
-from recon.algorithms.solvers.base import History
+from recon.algorithms.solvers.base import FieldKind, History
 from recon.algorithms.solvers.system import Field
 from recon.pipeline.context import Context
 from recon.pipeline.iterative.scratch import DiskField, FieldLayout
@@ -102,6 +102,15 @@ def lacking_space(folder: Path, size: int, held: Path | None) -> str | None:
     return None
 
 
+def _state_in(key: Any) -> Any:
+    """What in a checkpoint's key must match: its spans, and its state's layouts in their order.
+
+    Other fields are made again and lie after those in the file, so a version may change them.
+    """
+    layouts, spans = key
+    return spans, [each for each in layouts.items() if FieldKind(*each[1][0]).is_state]
+
+
 class Placement(NamedTuple):
     """The fields that are on disk, the scratch file's folder, and the bytes of each buffer."""
 
@@ -133,7 +142,7 @@ class State:
 
     def __enter__(self) -> Self:
         saved = self._checkpoint.load() if self._checkpoint else None
-        if self._checkpoint and not (saved and self._is_same_state(saved["key"])):
+        if self._checkpoint and not (saved and _state_in(saved["key"]) == _state_in(self._key)):
             self._checkpoint.remove()
             saved = None
         with ExitStack() as undo:
@@ -165,11 +174,6 @@ class State:
     @property
     def bytes_moved(self) -> int:
         return self._file.bytes_read + self._file.bytes_written if self._file else 0
-
-    def _is_same_state(self, key: Any) -> bool:
-        """Fields that are not state are made again, so another version may have had other ones."""
-        (theirs, their_spans), (ours, spans) = key, self._key
-        return their_spans == spans and all(theirs.get(name) == ours[name] for name in self._kept)
 
     def _open(self) -> None:
         (_, folder, staging, checkpoint), loader = self._placement, self._context.loader

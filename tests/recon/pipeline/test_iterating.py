@@ -14,7 +14,8 @@ import recon
 from gdsbatch import InputError
 from gdsbatch.runtime.device import Device
 from gdsbatch.runtime.sizes import parse_size
-from recon.algorithms.solvers.base import Solver
+from recon.algorithms.solvers.base import FieldKind, Solver
+from recon.algorithms.solvers.tv import Tv
 from recon.pipeline.iterative import state
 from recon.pipeline.iterative.scratch import DiskField
 from tests.commands import limit_named_by, refusal
@@ -132,6 +133,20 @@ def test_a_stopped_job_continues_at_any_limit(
     assert relative_error(read_volume(output), whole.volume) < 1e-4
     assert result.residuals == pytest.approx(whole.residuals, rel=1e-4)
     assert names_in(tmp_path) == ["out.h5"]
+
+
+@pytest.mark.parametrize(("is_state", "continues"), [(False, True), (True, False)])
+def test_a_checkpoint_may_have_had_other_working_fields_but_no_other_state(
+    scan, tmp_path, monkeypatch, is_state, continues
+):
+    output, options = tmp_path / "out.h5", {"slices": "0:4"}
+    with monkeypatch.context() as patch:
+        extra = {"other": FieldKind(False, is_state)}
+        patch.setattr(Tv, "fields", extra | Tv.fields)
+        interrupt(monkeypatch, 2, scan, output, **options)
+    result = run(scan, output, **options)
+    assert ("continued after iteration 2" in result.notes) == continues
+    assert relative_error(read_volume(output), run(scan, **options).volume) < 1e-4
 
 
 def _die_at_write(scan, output, number):
