@@ -1,18 +1,16 @@
 """Write an archive of what release 3a14e0a stores. README.md says how to run it."""
 
-import os
 import subprocess
 import sys
-import tarfile
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+from archiving import write_archive
 from recon.recording import Recorder
 
 import recon
-from tests.truth import OUTPUTS, counts_scan, write_scan
+from tests.truth import OUTPUTS
 
 OPTIONS = {"center": 8.25, "pixel_size": "2um", "filter": "hann", "device": "cpu"}
 
@@ -24,15 +22,7 @@ def write_three_slices(self, first, slices, write=Recorder.write):
         raise KeyboardInterrupt
 
 
-def anonymous(member):
-    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-    return member
-
-
 def make():
-    write_scan("scan.h5", **counts_scan(views=24, rows=6, columns=17, center=8.25, dtype="u2"))
-    # A job knows its input by its time, and an archive keeps whole seconds exactly.
-    os.utime("scan.h5", (1_700_000_000, 1_700_000_000))
     Path("settings.toml").write_text(recon.tune("scan.h5", **OPTIONS).toml)
     for name in OUTPUTS:
         recon.reconstruct("scan.h5", f"volumes/{name}", **OPTIONS)
@@ -43,8 +33,4 @@ def make():
 
 
 if __name__ == "__main__":
-    with tarfile.open(sys.argv[1], "x:xz") as archive, tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        make()
-        for name in sorted(os.listdir()):
-            archive.add(name, filter=anonymous)
+    write_archive(sys.argv[1], make)
